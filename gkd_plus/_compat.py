@@ -1,0 +1,93 @@
+"""Every use of a private or experimental part of TRL, transformers or PEFT, so that an upgrade is checked here."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+from transformers import modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations import deepspeed
+from trl.import_utils import TRLExperimentalWarning
+from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", TRLExperimentalWarning)
+    from trl.experimental.gkd import GKDConfig as TrlGKDConfig
+    from trl.experimental.gkd import GKDTrainer as TrlGKDTrainer
+
+__all__ = ["TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path", "disable_dropout_in_model"]
+
+HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+@contextmanager
+def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for the length of a block."""
+    state, absent = vars(owner), object()
+    before, state[name] = state.get(name, absent), value
+    try:
+        yield
+    finally:
+        if before is absent:
+            del state[name]
+        else:
+            state[name] = before
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """PEFT's `disable_adapter` also flips `requires_grad`, which FSDP and DDP have recorded. This does not."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                stack.enter_context(shadowed(module, "_disable_adapters", True))
+        yield
+
+
+@contextmanager
+def outside_student_sharding() -> Iterator[None]:
+    """Load a model without the ZeRO-3 or FSDP loading that transformers has switched on for the student."""
+    reference = deepspeed._hf_deepspeed_config_weak_ref
+    config = reference() if reference else None
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+            yield
+    finally:
+        if config is not None:
+            deepspeed.set_hf_deepspeed_config(config)
+
+
+def checkpoint_files(name: str, kwargs: dict[str, Any]) -> list[str]:
+    """The weight files that `from_pretrained(name, **kwargs)` would read, downloaded if need be."""
+    files, _ = modeling_utils._get_resolved_checkpoint_files(
+        pretrained_model_name_or_path=name,
+        variant=kwargs.get("variant"),
+        gguf_file=None,
+        use_safetensors=kwargs.get("use_safetensors"),
+        download_kwargs={key: kwargs[key] for key in HUB_KEYS if kwargs.get(key) is not None},
+        user_agent=None,
+        is_remote_code=False,
+    )
+    return files
+
+
+def load_weights_into_shards(model: Any, name: str, kwargs: dict[str, Any], device: torch.device) -> None:
+    """Fill a sharded model on the meta device. transformers reads only this rank's slice of each DTensor.
+
+    `from_pretrained(distributed_config=...)` does the same, but always onto the GPU, which defeats offloading.
+    """
+    config = modeling_utils.LoadStateDictConfig(
+        pretrained_model_name_or_path=name,
+        device_map={"": device},
+        dtype=model.config.dtype,
+        weight_mapping=get_model_conversion_mapping(model, kwargs.get("key_mapping"), None),
+    )
+    info, _ = model._load_pretrained_model(model, None, checkpoint_files(name, kwargs), config)
+    model._finalize_model_loading(model, config, info)

@@ -1,0 +1,1 @@
+"""The `gkd-plus` command. The scripts in `recipes/` call the same functions."""

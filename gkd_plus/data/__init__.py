@@ -1,0 +1,1 @@
+"""Data set formats, loss masks, truncation and batches."""

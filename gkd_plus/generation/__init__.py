@@ -1,0 +1,1 @@
+"""Whose completions a step uses, and how they are sampled."""

@@ -1,0 +1,43 @@
+"""Picks the Triton kernel on CUDA, after checking it against the torch path."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .divergences import Divergence
+from .rows import RowLoss, torch_rows
+
+Rows = Callable[..., Tensor]
+
+
+def choose_rows(loss: RowLoss, student: Tensor, teacher: Tensor | None, with_ce: bool) -> Rows:
+    if not student.is_cuda or teacher is None or torch.float64 in (student.dtype, teacher.dtype):
+        return torch_rows
+    # Only what the kernel is compiled for goes into the key, so that a scheduled `beta` is not checked every step.
+    compiled_for = replace(loss, divergence=Divergence(loss.divergence.kind, temperature=2.0), distill_weight=1.0)
+    return checked_kernel(compiled_for, student.device, student.dtype, teacher.dtype, with_ce)
+
+
+@cache
+def checked_kernel(
+    loss: RowLoss, device: torch.device, dtype: torch.dtype, teacher_dtype: torch.dtype, with_ce: bool
+) -> Rows:
+    """The kernel if it builds and agrees with the torch path on a few rows, else the torch path."""
+    student, teacher = 3 * torch.randn(2, 3, 5008, generator=torch.Generator().manual_seed(0)).to(device)
+    student, teacher = student.to(dtype), teacher.to(teacher_dtype)
+    ce = (torch.tensor([0, 7, 5007], device=device), torch.ones(3, device=device)) if with_ce else (None, None)
+    try:
+        from .triton_rows import triton_rows
+
+        expected = student.clone()
+        stats = torch_rows(loss, expected, teacher, *ce)
+        torch.testing.assert_close(triton_rows(loss, student, teacher, *ce), stats, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(student, expected, rtol=2e-2, atol=1e-5 * (loss.gradient_scale or 1))
+    except Exception as error:
+        warnings.warn(f"The Triton loss kernel failed its check, so the torch path is used: {error}", stacklevel=2)
+        return torch_rows
+    return triton_rows

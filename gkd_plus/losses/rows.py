@@ -1,0 +1,88 @@
+"""The row part of the loss in plain torch: softmaxes, terms and gradient for a block of logits."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .divergences import Divergence, row_sum, value_and_gradient, weighted
+
+STATS = ("divergence", "cross_entropy", "entropy", "top1_agreement")
+_CPU_ELEMENTS = 1 << 19  # Few enough logits at a time that the temporaries stay in cache.
+_GPU_ELEMENTS = 1 << 25
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its head's output: multiply by `scale`, then soft-cap at `softcap`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        logits = raw if self.scale == 1 else raw * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+
+@dataclass(frozen=True)
+class RowLoss:
+    """A token's loss is `distill_weight * divergence + its own ce weight * cross-entropy`."""
+
+    divergence: Divergence = field(default_factory=Divergence)
+    distill_weight: float = 1.0
+    student_squash: Squash = Squash()
+    teacher_squash: Squash = Squash()
+    gradient_scale: float | None = None  # None computes no gradient.
+
+
+def torch_rows(
+    loss: RowLoss, student: Tensor, teacher: Tensor | None, labels: Tensor | None, ce_weights: Tensor | None
+) -> Tensor:
+    """Return `STATS` as `[rows, 4]`, and overwrite the raw logits `student` with the gradient of the loss.
+
+    `labels` and `ce_weights` are `[rows]`, or both None for no cross-entropy.
+    """
+    step = max(1, (_CPU_ELEMENTS if student.is_cpu else _GPU_ELEMENTS) // student.shape[1])
+    stats = student.new_zeros(len(student), len(STATS), dtype=torch.promote_types(student.dtype, torch.float32))
+    for start in range(0, len(student), step):
+        part = [None if x is None else x[start : start + step] for x in (teacher, labels, ce_weights)]
+        _few_rows(loss, stats[start : start + step], student[start : start + step], *part)
+    return stats
+
+
+def _few_rows(
+    loss: RowLoss,
+    stats: Tensor,
+    student: Tensor,
+    teacher: Tensor | None = None,
+    labels: Tensor | None = None,
+    ce_weights: Tensor | None = None,
+) -> None:
+    logits = loss.student_squash(student.to(stats.dtype))
+    log_q = logits.log_softmax(-1)
+    q = log_q.exp()
+    gradient = None
+    if teacher is not None:
+        target = loss.teacher_squash(teacher.to(stats.dtype))
+        # The two peaks add up only if they are in one place. This is several times quicker than two argmaxes.
+        stats[:, 3] = (logits + target).amax(-1) == logits.amax(-1) + target.amax(-1)
+        heat = loss.divergence.temperature
+        if heat == 1:
+            value, gradient = value_and_gradient(loss.divergence, q, log_q, target.log_softmax(-1))
+        else:
+            soft = (logits / heat).log_softmax(-1)
+            value, gradient = value_and_gradient(loss.divergence, soft.exp(), soft, (target / heat).log_softmax(-1))
+        stats[:, :1] = value.clamp_min(0) * heat**2
+        if loss.distill_weight * heat != 1:
+            gradient *= loss.distill_weight * heat
+    if gradient is None or loss.distill_weight == 0:
+        gradient = torch.zeros_like(q)
+    if labels is not None and ce_weights is not None:
+        labels, ce_weights = labels[:, None], ce_weights[:, None].to(stats.dtype)
+        stats[:, 1:2] = -log_q.gather(1, labels)
+        gradient.addcmul_(q, ce_weights).scatter_add_(1, labels, -ce_weights)
+    stats[:, 2:3] = -row_sum(weighted(q, log_q))
+    if loss.gradient_scale is not None:
+        if loss.student_squash.softcap is not None:
+            gradient *= 1 - (logits / loss.student_squash.softcap) ** 2
+        torch.mul(gradient, loss.gradient_scale * loss.student_squash.scale, out=student)

@@ -1,0 +1,143 @@
+"""The single-pass head loss: project a block of tokens, and take its gradient while its logits exist."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .divergences import Divergence
+from .kernel_choice import choose_rows
+from .rows import STATS, RowLoss, Squash
+
+_CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
+_GPU_BLOCK_BYTES = 1200 << 20  # About 2,000 tokens of a 152k vocabulary in bf16, enough to fill the tensor cores.
+_FP16_LIFT = 256.0  # The loss scale is not known until backward, so small fp16 gradients are lifted by this.
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Logits that are not computed yet: `squash(hidden @ weight.T + bias)`.
+
+    `hidden` is `[tokens, width]` and `weight` is `[vocab, width]`. With no weight, `hidden` holds the logits.
+    """
+
+    hidden: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    squash: Squash = Squash()
+
+    @property
+    def vocab(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
+    def prepared(self, vocab: int) -> "Projection":
+        """Cut to the leading `vocab` columns, in the dtype that a linear layer would compute in here."""
+        if self.weight is None:
+            return replace(self, hidden=self.hidden[:, :vocab])
+        device = self.hidden.device
+        autocast = torch.is_autocast_enabled(device.type) and self.weight.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(device.type) if autocast else self.weight.dtype
+        bias = None if self.bias is None else self.bias[:vocab].to(device, dtype)
+        return Projection(self.hidden.to(dtype), self.weight[:vocab].to(device, dtype), bias, self.squash)
+
+    def raw_logits(self, rows: slice, buffer: Tensor) -> Tensor:
+        hidden = self.hidden[rows]
+        out = buffer[: len(hidden)]
+        if self.weight is None:
+            return out.copy_(hidden)
+        if self.bias is None:
+            return torch.mm(hidden, self.weight.T, out=out)
+        return torch.addmm(self.bias, hidden, self.weight.T, out=out)
+
+
+def single_pass_loss(
+    student: Projection,
+    teacher: Projection | None,
+    divergence: Divergence,
+    distill_weight: float = 1.0,
+    labels: Tensor | None = None,
+    ce_weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The loss summed over tokens, and the tokens' `STATS` as `[tokens, 4]`, over the columns that both heads have."""
+    if teacher is not None:
+        teacher = replace(teacher, hidden=teacher.hidden.to(student.hidden.device))
+    loss = RowLoss(divergence, distill_weight, student.squash, teacher.squash if teacher else Squash())
+    if torch.is_grad_enabled():
+        loss = replace(loss, gradient_scale=1.0)
+    return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` may be wider than the factors. In fp16 the product itself could overflow."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif a.dtype == torch.float16:
+        total.addmm_(a.float(), b.float())
+    else:
+        total += a @ b
+
+
+def _block_size(sides: list[Projection]) -> int:
+    hidden = sides[0].hidden
+    budget = _CPU_BLOCK_BYTES if hidden.is_cpu else _GPU_BLOCK_BYTES
+    most = max(1, budget // sum(side.vocab * side.hidden.element_size() for side in sides))
+    tokens = max(1, len(hidden))
+    return math.ceil(tokens / math.ceil(tokens / most))
+
+
+class _SinglePass(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        teacher: Projection | None,
+        loss: RowLoss,
+        labels: Tensor | None,
+        ce_weights: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        sides = [Projection(hidden, weight, bias), *([teacher] if teacher else [])]
+        vocab = min(side.vocab for side in sides)
+        sides = [side.prepared(vocab) for side in sides]
+        student, size = sides[0], _block_size(sides)
+        wide = torch.promote_types(student.hidden.dtype, torch.float32)
+        needed = [need and loss.gradient_scale is not None for need in ctx.needs_input_grad[:3]]
+        ctx.lift = _FP16_LIFT if student.hidden.dtype == torch.float16 else 1.0
+        loss = replace(loss, gradient_scale=ctx.lift if any(needed) else None)
+        inputs = (hidden, weight, bias)
+        grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]  # type: ignore[arg-type]
+        buffers = [side.hidden.new_empty(size, vocab) for side in sides]
+        row_part = choose_rows(loss, buffers[0], buffers[1] if teacher else None, labels is not None)
+        stats = hidden.new_empty(len(hidden), len(STATS), dtype=wide)
+
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), size):
+                rows = slice(start, start + size)
+                block = student.raw_logits(rows, buffers[0])
+                target = sides[1].raw_logits(rows, buffers[1]) if teacher else None
+                ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
+                stats[rows] = row_part(loss, block, target, *ce)  # `block` now holds the gradient.
+                if grads[0] is not None and student.weight is None:
+                    grads[0][rows, :vocab] = block
+                elif grads[0] is not None:
+                    grads[0][rows] = block @ student.weight
+                if grads[1] is not None:
+                    _add_product(grads[1][:vocab], block.T, student.hidden[rows])
+                if grads[2] is not None:
+                    grads[2][:vocab] += block.sum(0, dtype=wide)
+
+        total = stats[:, 0].sum() * loss.distill_weight if loss.distill_weight else stats.new_zeros(())
+        if ce_weights is not None:
+            total += torch.where(ce_weights == 0, 0, stats[:, 1] * ce_weights).sum()
+        ctx.save_for_backward(*grads)
+        ctx.mark_non_differentiable(stats)
+        return total, stats
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [None if grad is None else grad * (outer / ctx.lift) for grad in ctx.saved_tensors]
+        return *grads, None, None, None, None

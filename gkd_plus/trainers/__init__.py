@@ -1,0 +1,1 @@
+"""The trainers, their configs and the behaviour they share."""
