@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .divergences import Divergence
 from .kernel_choice import choose_rows
+from .products import add_product, project, project_back
 from .rows import STATS, RowLoss, Squash
 
 _CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
@@ -45,11 +46,7 @@ class Projection:
     def raw_logits(self, rows: slice, buffer: Tensor) -> Tensor:
         hidden = self.hidden[rows]
         out = buffer[: len(hidden)]
-        if self.weight is None:
-            return out.copy_(hidden)
-        if self.bias is None:
-            return torch.mm(hidden, self.weight.T, out=out)
-        return torch.addmm(self.bias, hidden, self.weight.T, out=out)
+        return out.copy_(hidden) if self.weight is None else project(hidden, self.weight, self.bias, out)
 
 
 def single_pass_loss(
@@ -67,16 +64,6 @@ def single_pass_loss(
     if torch.is_grad_enabled():
         loss = replace(loss, gradient_scale=1.0)
     return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`, where `total` may be wider than the factors. In fp16 the product itself could overflow."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    elif a.dtype == torch.float16:
-        total.addmm_(a.float(), b.float())
-    else:
-        total += a @ b
 
 
 def _block_size(sides: list[Projection]) -> int:
@@ -123,9 +110,9 @@ class _SinglePass(torch.autograd.Function):
                 if grads[0] is not None and student.weight is None:
                     grads[0][rows, :vocab] = block
                 elif grads[0] is not None:
-                    grads[0][rows] = block @ student.weight
+                    grads[0][rows] = project_back(block, student.weight)
                 if grads[1] is not None:
-                    _add_product(grads[1][:vocab], block.T, student.hidden[rows])
+                    add_product(grads[1][:vocab], block.T, student.hidden[rows])
                 if grads[2] is not None:
                     grads[2][:vocab] += block.sum(0, dtype=wide)
 

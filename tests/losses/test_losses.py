@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from gkd_plus import divergence_loss, fused_divergence_loss
-from gkd_plus.losses import rows, single_pass
+from gkd_plus.losses import products, rows, single_pass
 from gkd_plus.losses.divergences import DIVERGENCES, Divergence
 from gkd_plus.losses.features import attention_distance, hidden_distance, layer_pairs
 from tests import reference
@@ -20,6 +20,7 @@ def small_blocks(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(single_pass, "_CPU_BLOCK_BYTES", 4000)
     monkeypatch.setattr(rows, "_CPU_ELEMENTS", 150)
+    monkeypatch.setattr(products, "_TILE", 32)
 
 
 @settings(max_examples=120, derandomize=True, deadline=None)
