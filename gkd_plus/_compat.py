@@ -1,4 +1,4 @@
-"""Every use of a private or experimental part of TRL, transformers or PEFT, so that an upgrade is checked here."""
+"""Every use of a private or experimental part of TRL, transformers, PEFT or bitsandbytes."""
 
 import warnings
 from collections.abc import Iterator
@@ -48,6 +48,13 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
                 stack.enter_context(shadowed(module, "_disable_adapters", True))
         yield
+
+
+def keep_quantized_layout(model: nn.Module) -> None:
+    """On some CPUs bitsandbytes repacks 4-bit weights in place at their first inference, and then cannot train them."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 @contextmanager

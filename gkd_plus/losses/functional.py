@@ -90,7 +90,9 @@ def _supervised(
         ("teacher_mask", teacher_mask, teacher_shape),
     ):
         if value is not None and tuple(value.shape) != expected:
-            raise ValueError(f"`{name}` has shape {tuple(value.shape)}, but must have one entry a position: {expected}.")
+            raise ValueError(
+                f"`{name}` has shape {tuple(value.shape)}, but must have one entry a position: {expected}."
+            )
     if teacher_mask is None and shape != teacher_shape:
         raise ValueError(
             f"The student has positions {shape} and the teacher {teacher_shape}. Cropping would pair the wrong tokens: "
@@ -126,6 +128,9 @@ def _mean(
         vocab = min(student.vocab, teacher.vocab)
         if labels is None or ((labels < 0) | (labels >= vocab)).any():
             raise ValueError(f"`ce_weight` needs `labels`, each -100 or one of the {vocab} ids that both heads have.")
-        ce = labels.long(), torch.full_like(labels, ce_weight, dtype=torch.promote_types(student.hidden.dtype, torch.float))
+        ce = (
+            labels.long(),
+            torch.full_like(labels, ce_weight, dtype=torch.promote_types(student.hidden.dtype, torch.float)),
+        )
     total, stats = single_pass_loss(student, teacher, divergence, distill_weight, *ce)
     return total / torch.as_tensor(len(stats) if count is None else count, device=total.device).clamp(min=1)

@@ -13,7 +13,7 @@ from .products import add_product, project, project_back
 from .rows import STATS, RowLoss, Squash
 
 _CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
-_GPU_BLOCK_BYTES = 1200 << 20  # About 2,000 tokens of a 152k vocabulary in bf16, enough to fill the tensor cores.
+GPU_BLOCK_BYTES = 1200 << 20  # About 2,000 tokens of a 152k vocabulary in bf16, enough to fill the tensor cores.
 _FP16_LIFT = 256.0  # The loss scale is not known until backward, so small fp16 gradients are lifted by this.
 
 
@@ -68,7 +68,7 @@ def single_pass_loss(
 
 def _block_size(sides: list[Projection]) -> int:
     hidden = sides[0].hidden
-    budget = _CPU_BLOCK_BYTES if hidden.is_cpu else _GPU_BLOCK_BYTES
+    budget = _CPU_BLOCK_BYTES if hidden.is_cpu else GPU_BLOCK_BYTES
     most = max(1, budget // sum(side.vocab * side.hidden.element_size() for side in sides))
     tokens = max(1, len(hidden))
     return math.ceil(tokens / math.ceil(tokens / most))

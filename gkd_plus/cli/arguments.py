@@ -1,0 +1,35 @@
+"""TRL's script arguments, with what a script for TRL 0.23 expects of them."""
+
+from dataclasses import dataclass
+
+import torch
+import trl
+from accelerate import PartialState
+from trl import get_peft_config, get_quantization_config
+
+from ..trainers.options import option
+
+__all__ = ["ModelConfig", "ScriptArguments", "get_kbit_device_map", "get_peft_config", "get_quantization_config"]
+
+
+@dataclass
+class ModelConfig(trl.ModelConfig):
+    torch_dtype: str | None = option(None, "The older name of `dtype`.")
+    trust_remote_code: bool = option(False, "Allow models that bring their own code.")
+
+    def __post_init__(self) -> None:
+        self.dtype: str | None = self.torch_dtype or self.dtype
+        self.torch_dtype = self.dtype
+        super().__post_init__()
+
+
+@dataclass
+class ScriptArguments(trl.ScriptArguments):
+    eval_dataset_name: str | None = option(None, "A separate file or data set to evaluate on.")
+    max_train_samples: int | None = option(None, "Use only the first so many training rows.")
+    max_eval_samples: int | None = option(None, "Use only the first so many evaluation rows.")
+
+
+def get_kbit_device_map() -> dict[str, int] | None:
+    """The device map that puts a quantized model on this rank's accelerator."""
+    return {"": PartialState().local_process_index} if torch.accelerator.is_available() else None

@@ -1,0 +1,86 @@
+"""`gkd-plus inspect`: what a recipe would train on, without loading any weights."""
+
+import os
+import sys
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from ..data.prepare import count_rows
+from ..losses.functional import IGNORE
+from ..trainers.plan import Plan, make_plan
+from .arguments import get_peft_config
+from .memory import estimate, measure
+from .recipe import Recipe
+from .terminal import printable, table
+
+_STREAM_ROWS = 2000
+
+
+def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
+    """Raises what training would raise."""
+    args = recipe.args
+    args._n_gpu = min(args.n_gpu, 1)  # How the run is launched is not known yet.
+    training, held_out = recipe.datasets()
+    plan = make_plan(args, recipe.model.model_name_or_path, None, None, seq2seq=recipe.job == "seq2seq", quiet=True)
+    print(f"Student: {plan.student.name}\nTeacher: {plan.teacher.name if plan.teacher else 'none'}")
+    print(f"Compatible, over {plan.compatibility.vocab:,} tokens. Stop ids: {plan.compatibility.stop_ids}.")
+    for message in plan.compatibility.notes:
+        print(f"  {printable(message)}")
+    longest = 0
+    for split, dataset in (("train", training), ("eval", held_out)):
+        if dataset is not None:
+            if not isinstance(dataset, Dataset):
+                print(f"\nThe {split} set is a stream. Only its first {_STREAM_ROWS:,} rows are checked.")
+                dataset = Dataset.from_list(list(dataset.take(_STREAM_ROWS)))
+            longest = max(longest, _show_split(plan, dataset, split, rows if split == "train" else 0))
+    _show_memory(recipe, plan, ranks, longest)
+
+
+def _show_split(plan: Plan, dataset: Dataset, split: str, rows: int) -> int:
+    prepared = plan.prepare(dataset, split)
+    formats: Counter[str] = Counter()
+    lengths: dict[str, list] = {"row": [], "prompt": [], "supervised": []}
+    for part in prepared.with_format("arrow").iter(10_000):
+        formats.update(part["format"].to_pylist())
+        lengths["row"].append(pc.list_value_length(part["input_ids"]).to_numpy())
+        lengths["prompt"].append(pc.list_value_length(part["prompt_ids"]).to_numpy())
+        owners = pc.list_parent_indices(part["labels"]).to_numpy()[pc.list_flatten(part["labels"]).to_numpy() != IGNORE]
+        lengths["supervised"].append(np.bincount(owners, minlength=len(part)))
+    counts = count_rows(prepared)
+    print(f"\n{split} set. Format: {', '.join(f'{name} ({count:,} rows)' for name, count in formats.most_common())}")
+    print(
+        f"{counts['cut_prompt']:,} prompts cut, {counts['cut_answer']:,} answers cut, {len(dataset) - len(prepared):,} rows dropped."
+    )
+    joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
+    points = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
+    print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))
+    for index in range(min(rows, len(prepared))):
+        print(f"\nRow {index}, with supervised tokens inside [[ ]]:\n{_highlighted(plan, prepared[index])}")
+    return int(joined["row tokens"].max())
+
+
+def _highlighted(plan: Plan, row: dict[str, Any]) -> str:
+    pairs = [(token, label != IGNORE) for token, label in zip(row["input_ids"], row["labels"], strict=False)]
+    if plan.student.config.is_encoder_decoder:
+        pairs = [(token, False) for token in row["input_ids"]] + [(y, True) for y in row["labels"] if y != IGNORE]
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    marked = "\x1b[32m[[{}]]\x1b[0m" if colour else "[[{}]]"
+    runs = [(on, [token for token, _ in run]) for on, run in groupby(pairs, key=lambda pair: pair[1])]
+    return "".join((marked if on else "{}").format(printable(plan.student.tokenizer.decode(ids))) for on, ids in runs)
+
+
+def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
+    args = plan.args
+    student = measure(plan.student.config, plan.student_kwargs, get_peft_config(recipe.model))
+    teacher = measure(plan.teacher.config, plan.teacher_kwargs) if plan.teacher and not args.teacher_cache_dir else None
+    length = min(longest + args.max_new_tokens * plan.generates, plan.encoder(True).budget.length)
+    window = min(args.per_device_train_batch_size * args.gradient_accumulation_steps, args.generation_batch_size)
+    tokens = args.per_device_train_batch_size * length
+    layouts = estimate(student, teacher, ranks, tokens, window * length * plan.generates, args.activation_checkpointing)
+    print(f"\nEstimated GiB on each of {ranks} ranks (computed, not measured; `--ranks` changes the count):")
+    print(table({part: {name: f"{row[part]:.1f}" for name, row in layouts.items()} for part in layouts["ddp"]}))

@@ -1,0 +1,101 @@
+"""A parsed recipe, and the data and trainer that it describes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import set_seed
+from trl import DatasetMixtureConfig, get_dataset
+
+import gkd_plus
+
+from ..data.sources import has_splits, load_source
+from ..distributed import main_first
+from .arguments import ModelConfig, ScriptArguments, get_kbit_device_map, get_peft_config, get_quantization_config
+from .parser import TrlParser
+
+# Each job's classes, by the start of their names, and its PEFT task.
+JOBS = {
+    "gkd": ("GKD", "CAUSAL_LM"),
+    "sft": ("SFT", "CAUSAL_LM"),
+    "seq2seq": ("Seq2SeqGKD", "SEQ_2_SEQ_LM"),
+    "embedding": ("Embedding", "FEATURE_EXTRACTION"),
+}
+
+
+@dataclass
+class Recipe:
+    job: str
+    script: ScriptArguments
+    args: Any
+    model: ModelConfig
+    mixture: DatasetMixtureConfig
+
+    def datasets(self) -> tuple[Any, Any]:
+        """The training set, and the evaluation set or None."""
+        script = self.script
+        if bool(script.dataset_name) == bool(self.mixture.datasets):
+            raise ValueError("Set either `dataset_name`, to a file or a data set, or a `datasets` mixture.")
+        train, held_out = main_first(self._open)
+        if train is None:
+            raise ValueError(f"The data set has no split {script.dataset_train_split!r}. Set `dataset_train_split`.")
+        if held_out is None and (
+            script.eval_dataset_name or self.args.eval_strategy != "no" or self.args.eval_on_start
+        ):
+            raise ValueError(
+                f"Evaluation needs data, and there is no split {script.dataset_test_split!r}. Set `eval_dataset_name` "
+                "or `dataset_test_split`, or turn evaluation off."
+            )
+        return _first(train, script.max_train_samples), _first(held_out, script.max_eval_samples)
+
+    def _open(self) -> tuple[Any, Any]:
+        script, streaming = self.script, self.script.dataset_streaming or self.mixture.streaming
+        if script.dataset_name:
+            train = load_source(script.dataset_name, script.dataset_train_split, script.dataset_config, streaming)
+            held_out = None
+            if has_splits(script.dataset_name) and not script.eval_dataset_name:
+                held_out = load_source(script.dataset_name, script.dataset_test_split, script.dataset_config, streaming)
+            if self.mixture.test_split_size and train is not None:
+                if streaming:
+                    raise ValueError("`test_split_size` cannot split a stream. Use `eval_dataset_name`.")
+                train, held_out = train.train_test_split(self.mixture.test_split_size, seed=self.args.seed).values()
+        else:
+            set_seed(self.args.seed)  # TRL's split is otherwise different on each rank.
+            mixed = get_dataset(replace(self.mixture, streaming=streaming))
+            train, held_out = mixed["train"], mixed.get("test")
+        if script.eval_dataset_name:
+            held_out = load_source(script.eval_dataset_name, script.dataset_test_split)
+        return train, held_out
+
+    def peft_config_if_quantized(self) -> Any:
+        """For commands that do not train. Trainer refuses a quantized model that has no adapter."""
+        return get_peft_config(self.model) if self.model.load_in_4bit or self.model.load_in_8bit else None
+
+    def trainer(self, train: Any, held_out: Any, **overrides: Any) -> Any:
+        options = {"model": self.model.model_name_or_path, "peft_config": get_peft_config(self.model)} | overrides
+        if options["model"] is None:
+            raise ValueError("There is no student. Set `model_name_or_path`.")
+        kind = getattr(gkd_plus, f"{JOBS[self.job][0]}Trainer")
+        return kind(args=self.args, train_dataset=train, eval_dataset=held_out, **options)
+
+
+def _first(dataset: Any, count: int | None) -> Any:
+    if dataset is None or count is None:
+        return dataset
+    return dataset.take(min(count, len(dataset)) if hasattr(dataset, "__len__") else count)
+
+
+def parse_recipe(job: str, argv: list[str] | None) -> Recipe:
+    config = getattr(gkd_plus, f"{JOBS[job][0]}Config")
+    parser = TrlParser((ScriptArguments, config, ModelConfig, DatasetMixtureConfig), prog=f"gkd-plus {job}")
+    parser.set_defaults(lora_task_type=JOBS[job][1])
+    if not torch.accelerator.is_available():  # Otherwise TRL's default of bf16 is an error.
+        parser.set_defaults(use_cpu=True, bf16=False)
+    recipe = Recipe(job, *parser.parse_args_and_config(argv))
+    model = recipe.model
+    kwargs = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
+    if (quantization := get_quantization_config(model)) is not None:
+        kwargs |= {"quantization_config": quantization, "device_map": get_kbit_device_map()}
+    given = {key: value for key, value in kwargs.items() if value is not None}
+    recipe.args.model_init_kwargs = given | (recipe.args.model_init_kwargs or {})
+    return recipe

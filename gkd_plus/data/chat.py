@@ -1,0 +1,139 @@
+"""Finds the assistant's turns in a rendered conversation, for any chat template.
+
+Generation markers are not consulted: most templates lack them, and some leave out the token that ends the turn.
+"""
+
+import re
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from .formats import Message, RowError
+
+Span = tuple[int, int]
+
+# For a model that has no template, when its teacher has none to lend.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role | capitalize + ':\\n' + message.content }}"
+    "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
+    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+_MARK = re.compile(r"GKD7Q([AB])(\d+)Q7DKG")
+_TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"  # How control tokens are spelled.
+
+
+class Chat:
+    """A conversation and the template that renders it."""
+
+    def __init__(self, tokenizer: Any, messages: list[Message], template_kwargs: dict[str, Any]) -> None:
+        self.tokenizer, self.messages, self.kwargs = tokenizer, messages, template_kwargs
+        # Runs of consecutive assistant messages, as (first, past the last). An opening greeting is context.
+        self.answers: list[Span] = []
+        for i, message in enumerate(messages[1:], 1):
+            if message["role"] == "assistant" and messages[i - 1]["role"] != "assistant":
+                self.answers.append((i, i + 1))
+            elif message["role"] == "assistant" and self.answers:
+                self.answers[-1] = (self.answers[-1][0], i + 1)
+        self.answered = messages[-1]["role"] == "assistant"
+        self.context = messages[: self.answers[-1][0]] if self.answered else messages
+        self.prompt = self.render(self.context, prompt=True)
+        self.text = self.render(messages) if self.answered else self.prompt
+
+    def render(self, messages: list[Message], prompt: bool = False) -> str:
+        try:
+            options = self.kwargs | {"tokenize": False, "add_generation_prompt": prompt}
+            return self.tokenizer.apply_chat_template(messages, **options)
+        except (TemplateError, TypeError) as error:
+            raise RowError(f"the chat template refuses it ({error}). Change the row or `chat_template_path`.") from None
+
+    def answer_spans(self, last_only: bool) -> list[Span]:
+        """Character spans of `text`, from just after each generation prompt through the end of that turn."""
+        spans, marked = [], None
+        for first, past in (self.answers[-1:] if last_only else self.answers) if self.answered else ():
+            final = past == len(self.messages)
+            prompt = self.prompt if final else self.render(self.messages[:first], prompt=True)
+            closed = self.text if final else self.render(self.messages[:past])
+            if closed.startswith(prompt) and self.text.startswith(closed) and (final or _ends_in_tag(closed)):
+                spans.append((len(prompt), len(closed)))
+            else:
+                marked = marked or _Marked(self)
+                spans.append(marked.span(first, past))
+        return spans
+
+
+def _ends_in_tag(text: str) -> bool:
+    return re.search(rf"(?:{_TAG})$", text.rstrip()[-42:]) is not None
+
+
+class _Marked:
+    """Locates turns where a template rewrites history, or where its generation prompt is not how an answer starts.
+
+    Marks around the other parties' words show where each gap between them lies in the final text. The answer is that
+    gap without the headers at its two ends.
+    """
+
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
+        self.messages = [self._with_marks(message, i) for i, message in enumerate(chat.messages)]
+        text, self.marks = self._render(self.messages)
+        if text != chat.text:
+            raise RowError("the chat template changes the turns' text, so the answers cannot be located. Pre-tokenize.")
+
+    @staticmethod
+    def _with_marks(message: Message, index: int) -> Message:
+        content, core = message["content"], message["content"].strip()
+        if message["role"] == "assistant":
+            return message
+        # Inside any outer whitespace, which many templates trim.
+        return message | {"content": content.replace(core, f"GKD7QA{index}Q7DKG{core}GKD7QB{index}Q7DKG", 1)}
+
+    def _render(self, messages: list[Message], prompt: bool = False) -> tuple[str, list[tuple[int, int]]]:
+        """The text without marks, and (message index, position) for each mark."""
+        marked, marks, removed = self.chat.render(messages, prompt), [], 0
+        for match in _MARK.finditer(marked):
+            marks.append((int(match[2]), match.start() - removed))
+            removed += len(match[0])
+        return _MARK.sub("", marked), marks
+
+    def _tail(self, messages: list[Message], prompt: bool = False) -> str:
+        text, marks = self._render(messages, prompt)
+        return text[marks[-1][1] :] if marks else text
+
+    def span(self, first: int, past: int) -> Span:
+        text = self.chat.text
+        begin = max((position for index, position in self.marks if index < first), default=0)
+        stop = min((position for index, position in self.marks if index >= past and position >= begin), default=None)
+        gap = text[begin:stop]
+        start = _answer_start(gap, self._tail(self.messages[:first], prompt=True), self.messages[first])
+        end = len(gap) if stop is None else _answer_end(gap, self._tail(self.messages[:past]), start)
+        return begin + start, begin + end
+
+
+def _answer_start(gap: str, generation_prompt: str, answer: Message) -> int:
+    start = len(commonprefix([gap, generation_prompt]))
+    if start == len(generation_prompt):
+        return start
+    # The match may have run on into a tag or a word that merely begins like the rest of the generation prompt.
+    pieces = [match.span() for match in re.finditer(_TAG, gap[: start + 42])]
+    if content := answer["content"].strip():
+        pieces += [(at, at + len(content)) for at in [gap.rfind(content)] if at >= 0]
+    return min([start, *(low for low, high in pieces if low < start < high)])
+
+
+def _answer_end(gap: str, as_last_turn: str, start: int) -> int:
+    """`as_last_turn` is how the gap reads when the conversation stops there. Its ending is looked for in `gap`."""
+    end = len(as_last_turn) if gap.startswith(as_last_turn) else None
+    pieces = [piece for piece in re.split(f"({_TAG})", as_last_turn) if piece.strip()]
+    while end is None and pieces:
+        piece = pieces.pop().strip()
+        if (at := gap.rfind(piece, start)) >= 0:
+            end = at + len(piece)
+    if end is None:
+        return start
+    if not _ends_in_tag(gap[start:end]) and (tag := re.match(rf"\s*(?:{_TAG})", gap[end:])):
+        return end + tag.end()  # Such a template ends a turn with the next turn's opening token.
+    trailing = as_last_turn[len(as_last_turn.rstrip()) :]
+    return end + len(trailing) if gap.startswith(trailing, end) and not gap[:end].endswith(trailing) else end

@@ -1,0 +1,43 @@
+"""Question/answer pairs for embedding models."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from datasets import Features, List, Value
+
+from ..distributed import main_first
+from .encoding import naming
+from .formats import RowError, as_text, is_blank, unpack
+
+PAIR_COLUMNS = ["question", "answer", "negatives"]
+_NAMES = {"question": ("question", "query", "anchor"), "answer": ("answer", "positive", "passage", "document")}
+_FEATURES = Features({"question": Value("string"), "answer": Value("string"), "negatives": List(Value("string"))})
+
+
+def prepare_pairs(dataset: Any, split: str, columns: Mapping[str, str] | None) -> Any:
+    if dataset is None or dataset.features == _FEATURES and not columns:
+        return dataset
+
+    def work() -> Any:
+        names = list(next(iter(dataset), None) or ())
+        if not names:
+            raise ValueError(f"The {split} set is empty.")
+        read = partial(_pair, split=f"{split} set", columns=columns)
+        filled = dataset.filter(lambda row: bool(unpack(row)))
+        return filled.map(read, with_indices=True, remove_columns=names, features=_FEATURES)
+
+    return main_first(work)
+
+
+def _pair(row: Any, index: int, split: str, columns: Mapping[str, str] | None) -> dict[str, Any]:
+    with naming(row, index, split):
+        cells, pair = unpack(row, columns), {}
+        for role, names in _NAMES.items():
+            if (name := next((name for name in names if name in cells), None)) is None:
+                raise RowError(f"it has {list(cells)} but none of {names}. Name its {role} in `dataset_columns`.")
+            pair[role] = as_text(cells[name], name)
+        groups = [value for name, value in cells.items() if re.fullmatch(r"(hard_)?negatives?(_\d+)?", name)]
+        negatives = [text for group in groups for text in (group if isinstance(group, list) else [group])]
+        return pair | {"negatives": [as_text(text, "negatives") for text in negatives if not is_blank(text)]}

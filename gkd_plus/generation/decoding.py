@@ -1,0 +1,113 @@
+"""One batch being decoded with a KV cache, from which finished rows can be dropped.
+
+transformers' continuous batching does this too, but switches the model to paged attention, sets memory aside for its
+cache, has no encoder-decoder support and cannot keep sharded ranks in step.
+"""
+
+import inspect
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_outputs import BaseModelOutput
+
+from ..data.layouts import padded_with_mask
+
+_GROWTH = 64
+
+
+def _parameters(model: Any) -> Any:
+    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return inspect.signature(type(core).forward).parameters
+
+
+def _cache_kinds(model: Any) -> set[type]:
+    return {type(layer) for layer in DynamicCache(config=model.config).layers}
+
+
+def can_decode(model: Any) -> bool:
+    """False for recurrent, hybrid, ALiBi and remote-code models, and for prompt tuning. They go through `generate`."""
+    needed = {"cache", "encoder_outputs" if model.config.is_encoder_decoder else "position_ids"}
+    prompt_tuned = any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+    return (
+        needed <= set(_parameters(model))
+        and not prompt_tuned
+        and _cache_kinds(model) <= {DynamicLayer, DynamicSlidingWindowLayer}
+    )
+
+
+class _RoomyLayer(DynamicLayer):
+    """Appends into spare room, where `DynamicLayer` copies the whole cache for every token."""
+
+    def __init__(self, filled: DynamicLayer) -> None:
+        vars(self).update(vars(filled))
+        self.room: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        used = self.keys.shape[2]
+        needed = used + key_states.shape[2]
+        if not self.room or self.room[0].shape[2] < needed or len(self.room[0]) != len(self.keys):
+            self.room = [
+                torch.nn.functional.pad(x, (0, 0, 0, needed - used + _GROWTH)) for x in (self.keys, self.values)
+            ]
+        self.room[0][:, :, used:needed], self.room[1][:, :, used:needed] = key_states, value_states
+        self.keys: Tensor = self.room[0][:, :, :needed]
+        self.values: Tensor = self.room[1][:, :, :needed]
+        return self.keys, self.values
+
+
+class CausalDecoding:
+    def __init__(self, model: Any, prompts: list[list[int]], device: torch.device, share_prefix: bool) -> None:
+        self.model, self.cache = model, None
+        self.extra = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
+        # Padding then lies between the prefix and the rest, which would use up a sliding window.
+        share_prefix &= _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size")
+        shared = len(commonprefix([prompt[:-1] for prompt in prompts])) if share_prefix and len(prompts) > 1 else 0  # type: ignore[type-var]
+        if shared:
+            self.cache = model(
+                input_ids=torch.tensor([prompts[0][:shared]], device=device), use_cache=True, **self.extra
+            ).cache
+            self.cache.batch_repeat_interleave(len(prompts))
+        ids, mask = (x.to(device) for x in padded_with_mask([prompt[shared:] for prompt in prompts], 0, left=True))
+        self.mask = torch.cat([mask.new_ones(len(mask), shared), mask], 1)
+        self.positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, shared:]
+        self.logits = self._forward(ids)
+        layers = self.cache.layers  # type: ignore[union-attr]
+        layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": self.positions}
+        outputs = self.model(**inputs, cache=self.cache, use_cache=True, **self.extra)
+        self.cache = outputs.cache
+        return outputs.logits[:, -1]
+
+    def keep(self, rows: Tensor) -> None:
+        self.cache.batch_select_indices(rows)  # type: ignore[union-attr]
+        self.mask, self.positions = self.mask[rows], self.positions[rows]
+
+    def step(self, tokens: Tensor, idle: bool) -> None:
+        """An `idle` step only keeps this rank in step with the others, and must not run out of positions."""
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        self.positions = self.positions[:, -1:] + (not idle)
+        self.logits = self._forward(tokens[:, None])
+
+
+class Seq2SeqDecoding:
+    def __init__(self, model: Any, prompts: list[list[int]], device: torch.device) -> None:
+        self.model = model
+        ids, self.mask = (x.to(device) for x in padded_with_mask(prompts, model.config.pad_token_id))
+        start = ids.new_full((len(ids), 1), model.config.decoder_start_token_id)
+        outputs = model(input_ids=ids, attention_mask=self.mask, decoder_input_ids=start, use_cache=True)
+        self.encoded, self.cache, self.logits = outputs.encoder_last_hidden_state, outputs.cache, outputs.logits[:, -1]
+
+    def keep(self, rows: Tensor) -> None:
+        self.cache.batch_select_indices(rows)
+        self.mask, self.encoded = self.mask[rows], self.encoded[rows]
+
+    def step(self, tokens: Tensor, idle: bool) -> None:
+        inputs = {"encoder_outputs": BaseModelOutput(self.encoded), "attention_mask": self.mask}
+        outputs = self.model(**inputs, decoder_input_ids=tokens[:, None], cache=self.cache, use_cache=True)
+        self.logits = outputs.logits[:, -1]

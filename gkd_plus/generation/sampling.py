@@ -1,0 +1,148 @@
+"""Samples completions, always with the KV cache."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from .._compat import shadowed
+from ..data.layouts import padded_with_mask
+from ..distributed import any_rank, gathered, is_sharded
+from ..models.replica import inference
+from .decoding import CausalDecoding, Seq2SeqDecoding, can_decode
+
+Ids = list[list[int]]
+# What the fast loop understands. Any other setting is left to `generate`.
+_PLAIN = {
+    "do_sample",
+    "temperature",
+    "max_new_tokens",
+    "eos_token_id",
+    "pad_token_id",
+    "use_cache",
+    "forced_bos_token_id",
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    config: GenerationConfig
+    device: torch.device
+    batch_size: int = 64
+    vocab: int | None = None  # No id from here on is drawn, nor any that is `banned`.
+    banned: tuple[int, ...] = ()
+    max_length: int | None = None  # Of a causal prompt and its completion together.
+    custom: Callable[..., tuple[Tensor, Tensor, Tensor]] | None = None  # A subclass's `generate_on_policy_outputs`.
+
+    @property
+    def stop_ids(self) -> set[int]:
+        eos = self.config.eos_token_id
+        return {eos} if isinstance(eos, int) else set(eos or ())
+
+    @property
+    def is_plain(self) -> bool:
+        settings = {key: value for key, value in self.config.to_diff_dict().items() if key not in _PLAIN}
+        neutral = {"top_k": 0, "top_p": 1.0}
+        return all(key == "transformers_version" or neutral.get(key) == value for key, value in settings.items())
+
+    def room(self, prompt: list[int]) -> int:
+        return max(1, min(self.config.max_new_tokens, (self.max_length or 1 << 30) - len(prompt)))
+
+    def restrict(self, logits: Tensor) -> Tensor:
+        if self.vocab is not None:
+            logits[:, self.vocab :] = -math.inf
+        if self.banned:
+            logits[:, [i for i in self.banned if i < logits.shape[1]]] = -math.inf
+        return logits
+
+    def until_stop(self, ids: list[int]) -> list[int]:
+        stop_ids = self.stop_ids
+        return ids[: next((i + 1 for i, token in enumerate(ids) if token in stop_ids), len(ids))]
+
+
+def sample(model: Any, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+    """A completion for each prompt, with its stop token if it reached one.
+
+    If `model` is sharded, all ranks must call this. They may have different numbers of prompts, even none.
+    """
+    synced = is_sharded(model)
+    order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    rounds = math.ceil(max(gathered([len(prompts)]) if synced else [len(prompts)]) / sampling.batch_size)
+    fast = sampling.custom is None and sampling.is_plain and can_decode(model)
+    completions: Ids = [[] for _ in prompts]
+    with inference(model):
+        for index in range(rounds):
+            rows = order[index * sampling.batch_size : (index + 1) * sampling.batch_size]
+            batch = [prompts[i] for i in rows] or [[0]]
+            drawn = (_decode if fast else _generate)(model, batch, sampling, seed + index, synced)
+            for i, completion in zip(rows, drawn, strict=False):
+                completions[i] = completion
+    return completions
+
+
+def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    # Broken weights must reach the loss, which names the step on every rank, and not crash this rank here.
+    logits = sampling.restrict(logits.float().nan_to_num(0.0))
+    if not sampling.config.do_sample:
+        return logits.argmax(-1)
+    probs = ((logits - logits.amax(-1, keepdim=True)) / (sampling.config.temperature or 1.0)).softmax(-1)
+    if not probs.is_cpu:
+        return torch.multinomial(probs, 1, generator=generator)[:, 0]
+    # On a CPU `multinomial` draws one number for every token in the vocabulary. This draws one a row.
+    total = probs.cumsum(-1, dtype=torch.float64)
+    point = (1 - torch.rand(len(probs), 1, generator=generator, dtype=torch.float64)) * total[:, -1:]
+    return torch.searchsorted(total, point)[:, 0]
+
+
+def _decode(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
+    batch: CausalDecoding | Seq2SeqDecoding
+    if model.config.is_encoder_decoder:
+        batch = Seq2SeqDecoding(model, prompts, sampling.device)
+    else:  # Sharded ranks must make the same number of calls, and may not all have a common prefix.
+        batch = CausalDecoding(model, prompts, sampling.device, share_prefix=not synced)
+    generator = torch.Generator(batch.logits.device).manual_seed(seed)
+    completions: Ids = [[] for _ in prompts]
+    active, stop_ids = list(range(len(prompts))), sampling.stop_ids
+    tokens = _pick(batch.logits, sampling, generator)
+    if sampling.config.forced_bos_token_id is not None:
+        tokens.fill_(sampling.config.forced_bos_token_id)
+    while True:
+        going = []
+        for slot, (row, token) in enumerate(zip(active, tokens.tolist(), strict=False)):
+            completions[row].append(token)
+            if token not in stop_ids and len(completions[row]) < sampling.room(prompts[row]):
+                going.append(slot)
+        if not (any_rank(bool(going)) if synced else going):
+            return completions
+        active = [active[slot] for slot in going]
+        if max(1, len(going)) < len(tokens):
+            kept = torch.tensor(going or [0], device=tokens.device)
+            batch.keep(kept)
+            tokens = tokens[kept]
+        batch.step(tokens, idle=not going)
+        tokens = _pick(batch.logits, sampling, generator)
+
+
+def _generate(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
+    causal = not model.config.is_encoder_decoder
+    config = copy.deepcopy(sampling.config)
+    config.update(use_cache=True, max_new_tokens=min(map(sampling.room, prompts)))
+    config.decoder_start_token_id = None if causal else model.config.decoder_start_token_id
+    ids, mask = (x.to(sampling.device) for x in padded_with_mask(prompts, config.pad_token_id or 0, left=causal))
+    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    devices = [] if sampling.device.type == "cpu" else [sampling.device]
+    # `generate` fills unset options from the model's own defaults, such as a repetition penalty.
+    with torch.random.fork_rng(devices), shadowed(core, "generation_config", config):
+        torch.manual_seed(seed)
+        if sampling.custom is not None:
+            _, _, labels = sampling.custom(model, {"prompts": ids, "prompt_attention_mask": mask}, config)
+            return [row[row >= 0].tolist() for row in labels]
+        restrict = LogitsProcessorList([lambda _, scores: sampling.restrict(scores)])
+        inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": restrict}
+        sequences = model.generate(**inputs, generation_config=config, synced_gpus=synced)
+    return [sampling.until_stop(row) for row in sequences[:, ids.shape[1] if causal else 1 :].tolist()]

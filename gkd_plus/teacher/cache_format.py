@@ -1,0 +1,116 @@
+"""The teacher cache on disk. `docs/performance.md` describes the format."""
+
+import json
+import os
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .._compat import checkpoint_files
+from ..data.layouts import Row
+from .compatibility import find_file
+
+VERSION = 1
+MANIFEST, HEAD, DESCRIPTION = "manifest.json", "head.safetensors", "teacher"
+REBUILD = "Run `gkd-plus cache` with this recipe"
+
+
+def key(*parts: list[int]) -> bytes:
+    return xxhash.xxh3_128_digest(b"".join(array("q", [len(part), *part]).tobytes() for part in parts))
+
+
+def row_key(row: Row) -> bytes:
+    """Rows are found by content, so shuffling, batch size and the number of ranks do not matter."""
+    return key(row.input_ids, row.labels)
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for name in sorted(tensors):
+        digest.update(f"{name}{tensors[name].dtype}{list(tensors[name].shape)}".encode())
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    return digest.hexdigest()
+
+
+def _write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+    partial = path.with_name(f".{path.name}.{os.environ.get('RANK', 0)}.partial")
+    write(partial)
+    with partial.open("rb+") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {"format_version": str(VERSION), "checksum": _checksum(tensors)}
+    _write_atomically(path, lambda partial: save_file(tensors, partial, metadata))
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return (file.metadata() or {}).get("checksum") == _checksum(tensors)
+    except (OSError, SafetensorError):
+        return False
+
+
+def stored_tokens(shard: Path) -> int:
+    with safe_open(shard, "pt") as file:
+        return file.get_slice("hidden").get_shape()[0]
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    text = json.dumps(manifest | {"format_version": VERSION}, indent=1)
+    _write_atomically(folder / MANIFEST, lambda partial: partial.write_text(text))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        version = manifest["format_version"]
+    except FileNotFoundError:
+        raise ValueError(f"There is no teacher cache in {folder}. {REBUILD} first.") from None
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{folder / MANIFEST} is damaged. {REBUILD} into an empty folder.") from None
+    if version != VERSION:
+        raise ValueError(
+            f"The teacher cache {folder} has format {version}, and this gkd_plus reads {VERSION}. Upgrade."
+        )
+    return manifest
+
+
+def teacher_fingerprint(name: str, kwargs: dict[str, Any]) -> dict[str, str]:
+    """What decides the teacher's outputs. Downloads no weights, and reads at most a sample of local ones."""
+    quantization = kwargs.get("quantization_config")
+    fingerprint = {
+        "dtype": str(kwargs.get("dtype", "auto")),
+        "quantization": json.dumps(quantization and quantization.to_diff_dict(), sort_keys=True, default=str),
+    }
+    config = find_file(name, "config.json", kwargs)
+    if config is None:  # Out of reach, as on a machine that was only given the cache.
+        return fingerprint | {"name": name}
+    weights = xxhash.xxh3_128(Path(config).read_bytes())
+    if not Path(name).is_dir():
+        weights.update(Path(config).parent.name.encode())  # The hub's commit.
+    for path in map(Path, checkpoint_files(name, kwargs) if Path(name).is_dir() else ()):
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, max(1 << 16, path.stat().st_size // 256)):
+                file.seek(offset)
+                weights.update(file.read(1 << 16))
+    return fingerprint | {"name": name, "weights": weights.hexdigest()}
+
+
+def refuse_if_stale(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    skipped = {"name"} if "weights" in wanted and "weights" in stored else set()  # A teacher may be moved.
+    if changes := [
+        f"{k}: {stored.get(k)} there, {v} here" for k, v in wanted.items() if k not in skipped and stored.get(k) != v
+    ]:
+        raise ValueError(f"The teacher cache {folder} is stale ({'; '.join(changes)}). {REBUILD} into an empty folder.")

@@ -1,0 +1,128 @@
+"""Writes the teacher cache, from any number of ranks, and resumes after a kill."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from accelerate.utils import send_to_device
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..data.layouts import Row
+from ..distributed import any_rank, gathered, rank, together, world_size
+from ..generation.sampling import Sampling
+from ..generation.sources import derived_seed
+from ..losses.functional import IGNORE
+from . import cache_format as disk
+from .cache import sampling_fingerprint
+from .compatibility import ModelInfo
+from .live import LiveTeacher
+
+SHARD_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Split:
+    """`size` data set rows, `read` by index. With `sampling`, the teacher's completions replace their answers."""
+
+    size: int
+    read: Callable[[int], list[Row]]
+    sampling: Sampling | None = None
+
+
+@dataclass
+class CacheWriter:
+    folder: Path
+    teacher: LiveTeacher
+    batch_size: int
+    seed: int
+
+    def write(self, splits: list[Split], info: ModelInfo, fingerprint: dict[str, str]) -> dict[str, Any]:
+        """All ranks must call this, on a file system that they share. Returns the manifest."""
+        manifest = self._begin(splits, info, fingerprint)
+        chunks = [(split, start) for split in splits for start in range(0, split.size, SHARD_ROWS)]
+        names = []
+        for first in tqdm(range(0, len(chunks), world_size()), "Caching the teacher", disable=rank() > 0):
+            # A rank with nothing to do still takes part, because a sharded teacher needs it.
+            split, start = chunks[first + rank()] if first + rank() < len(chunks) else (splits[0], splits[0].size)
+            with together():
+                rows = [row for i in range(start, min(start + SHARD_ROWS, split.size)) for row in split.read(i)]
+                keys = [disk.key(row.prompt or []) if split.sampling else disk.row_key(row) for row in rows]
+                name = f"rows-{xxhash.xxh3_128_hexdigest(b''.join(keys))}.safetensors"
+                names += [name] if rows else []
+                pending = [] if disk.is_whole(self.folder / name) else rows
+            if any_rank(bool(pending)):
+                tensors = self._shard(pending, split.sampling is not None, splits[0].sampling)
+                with together():
+                    if pending:
+                        disk.write_tensors(self.folder / name, tensors)
+        names = gathered(names)
+        with together():
+            if rank() == 0:
+                earlier = [
+                    name for name in manifest["shards"] if name not in names and disk.is_whole(self.folder / name)
+                ]
+                disk.write_manifest(self.folder, manifest | {"shards": sorted({*names, *earlier}), "finished": True})
+        return disk.read_manifest(self.folder)
+
+    def _begin(self, splits: list[Split], info: ModelInfo, fingerprint: dict[str, str]) -> dict[str, Any]:
+        manifest: dict[str, Any] = {"teacher": fingerprint, "sampling": {}, "shards": [], "finished": False}
+        with together():
+            if (self.folder / disk.MANIFEST).exists():
+                manifest = disk.read_manifest(self.folder)
+                disk.refuse_if_stale(self.folder, manifest["teacher"], fingerprint)
+            elif any(self.folder.glob("rows-*.safetensors")):
+                raise ValueError(f"{self.folder} has rows of an unknown teacher. {disk.REBUILD} into an empty folder.")
+            if splits[0].sampling is not None:
+                wanted = sampling_fingerprint(splits[0].sampling)
+                disk.refuse_if_stale(self.folder, manifest["sampling"] or wanted, wanted)
+                manifest["sampling"] = wanted
+        with self._scores([]) as (projection, _), together():
+            if projection.weight is None:
+                raise ValueError(
+                    "This teacher's head is not a plain linear layer, so it cannot be cached. Run it live."
+                )
+            manifest["squash"] = asdict(projection.squash)
+            if rank() == 0:
+                (self.folder / disk.DESCRIPTION).mkdir(parents=True, exist_ok=True)
+                for part in filter(None, (info.config, info.tokenizer)):
+                    part.save_pretrained(self.folder / disk.DESCRIPTION)
+                info.generation_config.to_json_file(self.folder / disk.DESCRIPTION / "generation_config.json")
+                bias = {} if projection.bias is None else {"bias": projection.bias}
+                disk.write_tensors(self.folder / disk.HEAD, {"weight": projection.weight} | bias)
+                disk.write_manifest(self.folder, manifest)
+        return manifest
+
+    def _scores(self, rows: list[Row]) -> Any:
+        batch = self.teacher.layout.batch(rows or [Row([0, 0], [IGNORE, IGNORE])])
+        return self.teacher.scores(send_to_device(batch, self.teacher.accelerator.device))
+
+    def _shard(self, rows: list[Row], generate: bool, sampling: Sampling | None) -> dict[str, Tensor]:
+        prompts = [row.prompt or [] for row in rows] if generate else []
+        seed = derived_seed("cache", self.seed, b"".join(map(disk.key, prompts)).hex())
+        completions = self.teacher.completions(prompts, sampling, seed) if sampling else []
+        if generate:
+            rows = [self.teacher.layout.completed(*pair) for pair in zip(prompts, completions, strict=True)]
+        rows = sorted(rows, key=lambda row: len(row.input_ids))
+        hidden = []
+        for index in range(math.ceil(max(gathered([len(rows)])) / self.batch_size)):
+            with self._scores(rows[index * self.batch_size : (index + 1) * self.batch_size]) as (projection, _):
+                hidden.append(projection.hidden.cpu())
+        sizes = [sum(label != IGNORE for label in row.labels) for row in rows]
+        tokens = torch.tensor([token for completion in completions for token in completion], dtype=torch.int32)
+        return _table("hidden", list(map(disk.row_key, rows)), sizes, torch.cat(hidden)) | _table(
+            "completions", list(map(disk.key, prompts)), list(map(len, completions)), tokens
+        )
+
+
+def _table(kind: str, keys: list[bytes], sizes: list[int], values: Tensor) -> dict[str, Tensor]:
+    return {
+        kind: values,
+        f"{kind}_keys": torch.tensor([list(key) for key in keys], dtype=torch.uint8).reshape(-1, 16),
+        f"{kind}_ends": torch.tensor(list(accumulate(sizes)), dtype=torch.int64),
+    }

@@ -1,0 +1,123 @@
+"""Checks a student against a teacher from their configs and tokenizers, before any weights load."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from .._compat import HUB_KEYS
+
+
+@dataclass
+class ModelInfo:
+    name: str
+    config: Any
+    generation_config: Any
+    tokenizer: Any  # None if there is none to be found.
+
+    @property
+    def vocab(self) -> int:
+        return self.config.get_text_config(decoder=True).vocab_size
+
+    @property
+    def stop_ids(self) -> list[int]:
+        eos = self.generation_config.eos_token_id
+        ids = [*([eos] if isinstance(eos, int) else eos or ()), getattr(self.tokenizer, "eos_token_id", None)]
+        return [i for i in ids if i is not None]
+
+
+def hub_kwargs(kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (kwargs or {}).items() if key in HUB_KEYS and value is not None}
+
+
+def find_file(name: str, filename: str, kwargs: dict[str, Any] | None) -> str | None:
+    try:
+        return cached_file(name, filename, **hub_kwargs(kwargs))
+    except (OSError, ValueError):
+        return None
+
+
+def describe(model: Any, kwargs: dict[str, Any] | None, tokenizer: Any = None) -> ModelInfo:
+    """`model` is a name, a path or a loaded model, and `kwargs` are what it is loaded with."""
+    options = hub_kwargs(kwargs) | {"trust_remote_code": bool((kwargs or {}).get("trust_remote_code"))}
+    if isinstance(model, str):
+        name = base = model
+        if not find_file(name, "config.json", kwargs) and (adapter := find_file(name, "adapter_config.json", kwargs)):
+            with open(adapter) as file:
+                base = json.load(file)["base_model_name_or_path"]
+        config = AutoConfig.from_pretrained(base, **options)
+        generation = None
+        if home := next((n for n in (name, base) if find_file(n, "generation_config.json", kwargs)), None):
+            generation = GenerationConfig.from_pretrained(home, **hub_kwargs(kwargs))
+    else:
+        config, generation = model.config, getattr(model, "generation_config", None)
+        name = config.name_or_path
+    # Without this look, transformers builds an empty tokenizer for a folder that has none.
+    files = ("tokenizer_config.json", "tokenizer.json")
+    if tokenizer is None and name and any(find_file(name, file, kwargs) for file in files):
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    return ModelInfo(name, config, generation or GenerationConfig.from_model_config(config), tokenizer)
+
+
+@dataclass
+class Compatibility:
+    vocab: int  # The leading columns that both heads have.
+    stop_ids: list[int]
+    student_only: frozenset[int] = frozenset()  # Ids that mean something else, or nothing, to the teacher.
+    notes: list[str] = field(default_factory=list)
+
+
+def check_pair(student: ModelInfo, teacher: ModelInfo | None) -> Compatibility:
+    """Raises for a pair that cannot be distilled. Gives the student the teacher's chat template if it has none."""
+    result = Compatibility(student.vocab, list(dict.fromkeys(student.stop_ids)))
+    if teacher is None:
+        return result
+    if student.config.is_encoder_decoder != teacher.config.is_encoder_decoder:
+        raise ValueError(
+            "One model is an encoder-decoder and the other is not. Choose a teacher of the student's kind."
+        )
+    result.vocab = min(student.vocab, teacher.vocab)
+    if student.vocab != teacher.vocab:
+        result.notes.append(
+            f"The student's head has {student.vocab:,} columns and the teacher's {teacher.vocab:,}. "
+            f"The loss and sampling use the first {result.vocab:,}."
+        )
+    if teacher.tokenizer is None:
+        result.notes.append("The teacher has no tokenizer to compare, so it is assumed to use the student's.")
+    else:
+        _compare_tokens(student.tokenizer, teacher.tokenizer, result)
+        _compare_templates(student.tokenizer, teacher.tokenizer, result)
+    usable = [i for i in teacher.stop_ids if i < result.vocab and i not in result.student_only]
+    if added := [i for i in dict.fromkeys(usable) if i not in result.stop_ids]:
+        result.stop_ids += added
+        result.notes.append(f"The teacher also stops on the ids {added}. Sampling and the saved student now do too.")
+    return result
+
+
+def _compare_tokens(student: Any, teacher: Any, result: Compatibility) -> None:
+    ours, theirs = ({i: token for token, i in side.get_vocab().items()} for side in (student, teacher))
+    added = {*student.added_tokens_decoder, *teacher.added_tokens_decoder}
+    differing = sorted(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i))
+    if clashes := [i for i in differing if i not in added and i in ours and i in theirs]:
+        shown = "; ".join(f"id {i} is {ours[i]!r} and {theirs[i]!r}" for i in clashes[:5])
+        raise ValueError(
+            f"The student and the teacher have different tokenizers: {len(clashes):,} tokens differ ({shown}). "
+            "Their distributions cannot be compared. Choose two models of one family."
+        )
+    result.student_only = frozenset(i for i in differing if i in ours)
+    if differing:
+        names = [ours.get(i) or theirs[i] for i in differing[:5]]
+        result.notes.append(f"{len(differing):,} added tokens, such as {names}, belong to only one of the models.")
+
+
+def _compare_templates(student: Any, teacher: Any, result: Compatibility) -> None:
+    if teacher.chat_template and not student.chat_template:
+        student.chat_template = teacher.chat_template
+        result.notes.append("The student has no chat template, so it takes the teacher's.")
+    elif teacher.chat_template and student.chat_template != teacher.chat_template:
+        result.notes.append(
+            "Warning: the teacher's chat template differs from the student's, and both models see the student's. "
+            "To use the teacher's, set `chat_template_path` to the teacher."
+        )

@@ -1,0 +1,128 @@
+"""Loads the teacher: whole, sharded over the ranks, or offloaded.
+
+A sharded teacher always uses FSDP2 on its own, whatever the student uses.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from accelerate import cpu_offload
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from trl.models import prepare_deepspeed
+
+from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
+from ..distributed import is_sharded, note, together, world_size
+from .compatibility import ModelInfo, find_file
+
+
+def loading_kwargs(kwargs: dict[str, Any] | None, trust_remote_code: bool = False) -> dict[str, Any]:
+    """Without nulls, and with `dtype` or the older `torch_dtype`, as a name or a `torch.dtype`, under `dtype`."""
+    kwargs = {"trust_remote_code": trust_remote_code} | {k: v for k, v in (kwargs or {}).items() if v is not None}
+    if "torch_dtype" in kwargs:
+        kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
+    if isinstance(dtype := kwargs.get("dtype"), str) and dtype != "auto":
+        kwargs["dtype"] = getattr(torch, dtype.removeprefix("torch."), None)
+        if not isinstance(kwargs["dtype"], torch.dtype):
+            raise ValueError(f"Unknown dtype {dtype!r}. Use 'auto', 'bfloat16', 'float16' or 'float32'.")
+    if isinstance(quantization := kwargs.get("quantization_config"), dict):
+        from transformers.quantizers import AutoQuantizationConfig
+
+        kwargs["quantization_config"] = AutoQuantizationConfig.from_dict(quantization)
+    return kwargs
+
+
+def should_shard(teacher: Any, info: ModelInfo, kwargs: dict[str, Any], args: Any, student_sharded: bool) -> bool:
+    """Resolve `teacher_sharding`, and refuse what cannot work."""
+    if not isinstance(teacher, str) and is_sharded(teacher):
+        if args.teacher_sharding == "replicate" or args.teacher_offload:
+            raise ValueError(
+                "The teacher was already sharded when it was loaded, so `teacher_sharding='replicate'` and "
+                "`teacher_offload` cannot apply. Pass the teacher's name instead of a loaded model."
+            )
+        return True
+    quantized = "quantization_config" in kwargs or getattr(info.config, "quantization_config", None) is not None
+    if quantized and (args.teacher_sharding == "shard" or args.teacher_offload):
+        raise ValueError(
+            "A quantized teacher can be neither sharded nor offloaded. Use `teacher_sharding='replicate'` without "
+            "`teacher_offload`, or load it unquantized: sharded bf16 is as small as 4-bit from 4 ranks on."
+        )
+    if world_size() == 1:
+        return False
+    if args.teacher_sharding == "replicate" and args.teacher_offload:
+        raise ValueError("`teacher_offload` keeps shards in host memory. Use it with `teacher_sharding='shard'`.")
+    if args.teacher_sharding == "auto" and student_sharded and quantized:
+        note("The teacher is quantized, so each rank holds all of it. Load it unquantized to shard it.")
+        return False
+    shard = args.teacher_sharding == "shard" or (args.teacher_sharding == "auto" and student_sharded)
+    if (shard or args.teacher_offload) and isinstance(teacher, str) and not find_file(teacher, "config.json", kwargs):
+        raise ValueError("An adapter cannot be loaded sharded. Merge it, or use `teacher_sharding='replicate'`.")
+    return shard or args.teacher_offload
+
+
+def load_teacher(
+    teacher: Any, info: ModelInfo, kwargs: dict[str, Any], shard: bool, offload: bool, accelerator: Any
+) -> nn.Module:
+    device = accelerator.device
+    if isinstance(teacher, str):
+        auto = AutoModelForSeq2SeqLM if info.config.is_encoder_decoder else AutoModelForCausalLM
+        with outside_student_sharding():
+            if shard:
+                return _load_sharded(auto, teacher, info, kwargs, offload, device).eval()
+            with together():
+                teacher = auto.from_pretrained(teacher, **{"device_map": {"": "cpu" if offload else device}} | kwargs)
+    elif any(hasattr(parameter, "ds_id") for parameter in teacher.parameters()):
+        # Loaded under the student's ZeRO-3 settings: its shards are DeepSpeed's, and need DeepSpeed's hooks.
+        return prepare_deepspeed(teacher, accelerator).module.eval()
+    teacher.eval()
+    if is_sharded(teacher):
+        return teacher
+    if shard:
+        return _shard(teacher, offload, device)
+    if offload:
+        return cpu_offload(teacher.cpu(), device)
+    placed = getattr(teacher, "is_quantized", False) or len(set(getattr(teacher, "hf_device_map", {}).values())) > 1
+    return teacher if placed else teacher.to(device)
+
+
+def _load_sharded(
+    auto: Any, name: str, info: ModelInfo, kwargs: dict[str, Any], offload: bool, device: torch.device
+) -> nn.Module:
+    dtype = kwargs.get("dtype", "auto")
+    overrides = {k: v for k, v in kwargs.items() if k not in ("dtype", "device_map")}
+    with together():
+        config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **overrides)
+        options = {k: v for k, v in kwargs.items() if k.endswith("_implementation") or k == "trust_remote_code"}
+        if unknown := (set(unused) & set(kwargs)) - {*options, *HUB_KEYS, "variant", "use_safetensors", "key_mapping"}:
+            note(f"A sharded teacher is loaded without {sorted(unknown)}.")
+        with torch.device("meta"):
+            model = auto.from_config(
+                config, dtype=(config.dtype or torch.float32) if dtype == "auto" else dtype, **options
+            )
+    model.generation_config = info.generation_config
+    _shard(model, offload, device)
+    with together():
+        load_weights_into_shards(model, name, kwargs, torch.device("cpu") if offload else device)
+    for module in model.modules():
+        module._buffers.update({key: b.to(device) for key, b in module._buffers.items() if b is not None})
+    return model
+
+
+def _shard(model: Any, offload: bool, device: torch.device) -> nn.Module:
+    """Each layer is gathered for its forward pass alone. The rest, with the head, stays until `reshard`."""
+    model.requires_grad_(False)
+    policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (world_size(),)), "offload_policy": policy}
+    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
+    units = [layer for stack in outermost for layer in stack if not isinstance(layer, nn.ModuleList | nn.ModuleDict)]
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    if uses[id(model.get_input_embeddings().weight)] == 1:
+        units.append(model.get_input_embeddings())
+    for unit in units:
+        fully_shard(unit, reshard_after_forward=True, **options)
+    fully_shard(model, reshard_after_forward=False, **options)
+    return model

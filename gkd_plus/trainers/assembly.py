@@ -1,0 +1,92 @@
+"""Loads the two models that a `Plan` describes."""
+
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForSeq2SeqLM, set_seed
+
+from .._compat import create_model_from_path
+from ..data.layouts import CausalLayout
+from ..distributed import is_sharded, note, world_size
+from ..teacher.cache import CachedTeacher
+from ..teacher.compatibility import find_file
+from ..teacher.live import AdapterOff, LiveTeacher
+from ..teacher.loading import load_teacher
+from .guards import student_is_sharded
+from .plan import Plan
+
+
+def load_student(plan: Plan, model: Any, quantization_config: Any = None) -> Any:
+    if plan.args.torch_compile:
+        note("`torch_compile` is turned off: compiled code would skip the hooks through which the loss reads the head.")
+        plan.args.torch_compile, plan.args.torch_compile_backend, plan.args.torch_compile_mode = False, "no", None
+    set_seed(plan.args.seed)
+    if not isinstance(model, str | Path):
+        return model
+    if quantization_config is not None:
+        plan.student_kwargs["quantization_config"] = quantization_config
+    kwargs, name = dict(plan.student_kwargs), str(model)
+    if world_size() > 1 or plan.args.use_cpu:
+        kwargs.setdefault("device_map", None)
+    architecture = AutoModelForSeq2SeqLM if plan.student.config.is_encoder_decoder else None
+    if find_file(name, "config.json", kwargs):
+        return create_model_from_path(name, architecture, **kwargs)
+    base = create_model_from_path(plan.student.config.name_or_path, architecture, **kwargs)
+    return PeftModel.from_pretrained(base, name, is_trainable=True)
+
+
+def build_teacher(
+    plan: Plan, student: Any, layout: CausalLayout, accelerator: Any
+) -> LiveTeacher | CachedTeacher | None:
+    if plan.args.teacher_cache_dir:
+        return CachedTeacher(Path(plan.args.teacher_cache_dir), layout, accelerator.device)
+    if plan.teacher is None:
+        return None
+    if _is_students_base(plan, student):
+        note("The teacher is the student's base model, so it runs as the student with the adapter off.")
+        return LiveTeacher(AdapterOff(student), layout, accelerator)
+    model = load_teacher(
+        plan.teacher_source,
+        plan.teacher,
+        plan.teacher_kwargs,
+        plan.shard_teacher,
+        plan.args.teacher_offload,
+        accelerator,
+    )
+    return LiveTeacher(model, layout, accelerator)
+
+
+def _is_students_base(plan: Plan, student: Any) -> bool:
+    source = plan.teacher_source
+    configs = student.peft_config.values() if isinstance(student, PeftModel) else ()
+    # PiSSA and its kin rewrite the base weights, and trained biases stay on when the adapter is off.
+    untouched = bool(configs) and all(
+        isinstance(c, LoraConfig)
+        and c.bias == "none"
+        and c.init_lora_weights in (True, False, "gaussian")
+        and not c.layer_replication
+        for c in configs
+    )
+    if not isinstance(source, str):
+        same = any(source is module for module in student.modules())
+        if same and not untouched:
+            raise ValueError("The teacher is the very model that is being trained. Load a second copy as the teacher.")
+        return same
+    base, kwargs = student.get_base_model() if untouched else None, plan.teacher_kwargs
+    return (
+        base is not None
+        and source == base.config.name_or_path
+        and not any(
+            p.requires_grad for n, p in base.named_parameters() if "lora_" not in n and "modules_to_save" not in n
+        )
+        and plan.teacher is not None
+        and plan.teacher.vocab == base.config.get_text_config(decoder=True).vocab_size
+        and all(
+            kwargs.get(key) == plan.student_kwargs.get(key) for key in ("revision", "subfolder", "quantization_config")
+        )
+        and getattr(base, "is_quantized", False) == ("quantization_config" in kwargs)
+        and kwargs.get("dtype", "auto") in ("auto", base.dtype)
+        and not plan.args.teacher_offload
+        and plan.shard_teacher == (world_size() > 1 and (student_is_sharded(plan.args) or is_sharded(student)))
+    )

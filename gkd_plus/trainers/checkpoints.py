@@ -1,0 +1,85 @@
+"""Checkpoints that survive a kill. They are Trainer's own, plus any hidden-state projections."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..distributed import note, reshard, together
+from ..models.projections import load_projections, save_projections
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """`SafeCheckpoints` makes the trainer's state the last thing that any rank writes."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_NAME).read_text())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def checkpoints(folder: str | Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+
+
+def last_whole_checkpoint(folder: str | Path) -> Path | None:
+    return next(filter(_is_whole, checkpoints(folder)), None)
+
+
+class SafeCheckpoints:
+    """A mixin for any `Trainer`."""
+
+    args: Any
+    state: Any
+
+    def train(self: Any, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        with together():
+            checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
+        if resume_from_checkpoint is True:
+            with together():
+                self._set_aside_broken_checkpoints()
+        return super().train(checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
+        if not wanted:
+            return None
+        found = last_whole_checkpoint(self.args.output_dir) if wanted is True else Path(wanted)
+        if found is None or not _is_whole(found):
+            raise ValueError(
+                f"There is no whole checkpoint at {found or self.args.output_dir}. `resume_from_checkpoint=True` takes "
+                "the last whole one in `output_dir`, if there is any. Leave the option out to start afresh."
+            )
+        return str(found)
+
+    def _set_aside_broken_checkpoints(self) -> None:
+        """Otherwise `save_total_limit` could keep a broken one in place of a whole one."""
+        for path in checkpoints(self.args.output_dir) if self.args.should_save else ():
+            if not _is_whole(path):
+                aside = path.with_name(f"unfinished-{path.name}")
+                note(f"{path} was not saved to the end. It is now {aside.name}, and can be deleted.")
+                shutil.rmtree(aside, ignore_errors=True)
+                path.rename(aside)
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        with together():
+            if self.args.should_save:  # In case an earlier run's checkpoint is being overwritten.
+                (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+        reshard(self.model)
+        save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
+        super()._save_checkpoint(model, trial)  # type: ignore[misc]
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        # This is each rank's last write. Rank 0 goes on to the state and to deleting old checkpoints, so it waits here.
+        with together():
+            super()._save_rng_state(output_dir)  # type: ignore[misc]
+
+    def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, *args: Any) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, *args)  # type: ignore[misc]
+        if not self.is_fsdp_enabled:
+            load_projections(self.model, resume_from_checkpoint)

@@ -1,0 +1,206 @@
+"""Contrastive training and distillation of embedding models, on sentence-transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor, nn
+from transformers import set_seed
+
+try:
+    from sentence_transformers import (
+        SentenceTransformer,
+        SentenceTransformerTrainer,
+        SentenceTransformerTrainingArguments,
+    )
+    from sentence_transformers.sentence_transformer import evaluation, modules
+    from sentence_transformers.util import all_gather_with_grad
+except ModuleNotFoundError as error:
+    raise ImportError("Embedding models need sentence-transformers. Install gkd-plus's `embedding` extra.") from error
+
+from ..data.pairs import PAIR_COLUMNS, prepare_pairs
+from ..distributed import gathered, rank, together, world_size
+from ..losses.contrastive import false_negatives, similarities
+from ..losses.functional import divergence_loss
+from ..teacher.loading import loading_kwargs
+from .checkpoints import SafeCheckpoints
+from .guards import refuse_data_parallel, stop_unless_finite, student_is_sharded
+from .options import DivergenceOptions, TeacherNameOptions, check_choice, check_columns, check_range, option, upgraded
+
+
+@dataclass
+class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SentenceTransformerTrainingArguments):
+    """sentence-transformers' training arguments, plus the options in `docs/options.md`."""
+
+    _VALID_DICT_FIELDS = [
+        *SentenceTransformerTrainingArguments._VALID_DICT_FIELDS,
+        *("teacher_model_init_kwargs", "model_init_kwargs", "dataset_columns"),
+    ]
+
+    ce_weight: float = option(1.0, "Weight of the contrastive cross-entropy.")
+    pooling: str | None = option(None, "`mean` or `cls`. Default: the model's own, or `mean` for a plain encoder.")
+    normalize: bool = option(True, "Unit-length embeddings and cosine similarity. False uses the dot product.")
+    similarity_scale: float = option(20.0, "Multiplies both models' similarities before the softmax.")
+    max_length: int | None = option(None, "The most tokens in a text. Default: each model's own limit.")
+    dataset_columns: dict[str, str] | str | None = option(
+        None, "Your columns for `question`, `answer` and `negatives`."
+    )
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to the student's `from_pretrained`.")
+    trust_remote_code: bool = option(False, "Allow models that bring their own code.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_divergence()
+        check_range(self, "ce_weight", 0)
+        check_range(self, "similarity_scale", 1e-6)
+        check_choice(self, "pooling", (None, "mean", "cls"))
+        check_columns(self.dataset_columns, PAIR_COLUMNS)
+
+
+def _load(model: Any, kwargs: dict[str, Any] | None, args: EmbeddingConfig) -> Any:
+    if isinstance(model, str | Path):
+        kwargs = loading_kwargs(kwargs, args.trust_remote_code)
+        options = {key: kwargs.pop(key) for key in ("revision", "trust_remote_code", "token") if key in kwargs}
+        model = SentenceTransformer(str(model), device=str(args.device), model_kwargs=kwargs, **options)
+    if not isinstance(model, SentenceTransformer):
+        raise ValueError(f"Expected a name, a path or a SentenceTransformer, not a {type(model).__name__}.")
+    if args.max_length is not None:
+        model.max_seq_length = min(args.max_length, model.max_seq_length or args.max_length)
+    return model.to(args.device)
+
+
+def _shape_student(model: Any, args: EmbeddingConfig) -> None:
+    for index, module in reversed(list(enumerate(model))):
+        if isinstance(module, modules.Pooling) and args.pooling is not None:
+            model[index] = modules.Pooling(module.embedding_dimension, args.pooling)
+        if isinstance(module, modules.Normalize) and not args.normalize:
+            del model[index]
+    if args.normalize and not isinstance(model[-1], modules.Normalize):
+        model.append(modules.Normalize())
+    model.similarity_fn_name = "cosine" if args.normalize else "dot"
+
+
+def retrieval_evaluator(pairs: Any, batch_size: int) -> Any:
+    """Ranks all the distinct answers and negatives for each distinct question."""
+    corpus: dict[str, str] = {}
+    relevant: dict[str, set[str]] = {}
+    for row in pairs:
+        corpus |= {text: text for text in (row["answer"], *row["negatives"])}
+        relevant.setdefault(row["question"], set()).add(row["answer"])
+    options = {"batch_size": batch_size, "precision_recall_at_k": [1, 5, 10], "accuracy_at_k": [1], "write_csv": False}
+    return evaluation.InformationRetrievalEvaluator({text: text for text in relevant}, corpus, relevant, **options)
+
+
+@dataclass
+class _PairCollator:
+    preprocess: Any
+    valid_label_columns = ()
+
+    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        texts = [row["question"] for row in rows], [row["answer"] for row in rows]
+        texts[1].extend(text for row in rows for text in row["negatives"])
+        features = [dict(self.preprocess(part)) for part in texts]
+        return {"features": features, "texts": list(texts), "return_loss": True}
+
+
+def _everyones(values: Tensor, counts: list[int]) -> Tensor:
+    """All ranks' rows, with gradients flowing back to the rank that made them."""
+    if len(counts) == 1:
+        return values
+    padded = all_gather_with_grad(F.pad(values, (0, 0, 0, max(counts) - len(values))))
+    return torch.cat([part[:count] for part, count in zip(padded.split(max(counts)), counts, strict=True)])
+
+
+class DistilledContrastiveLoss(nn.Module):
+    """Each question is scored against every rank's answers and hard negatives."""
+
+    def __init__(self, args: EmbeddingConfig, teacher: Any) -> None:
+        super().__init__()
+        self.args, self.encode = args, None if teacher is None else teacher.encode
+        self.teacher_cosine = teacher is None or teacher.similarity_fn_name != "dot"
+
+    def forward(self, embeddings: list[Tensor], texts: list[list[str]]) -> dict[str, Tensor]:
+        args, device = self.args, embeddings[0].device
+        questions, candidates = ([xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in part] for part in texts)
+        ranks = gathered([(candidates, questions + [-1] * (len(candidates) - len(questions)))])
+        counts = [len(keys) for keys, _ in ranks]
+        targets = torch.arange(len(questions), device=device) + sum(counts[: rank()])
+        keys = (torch.tensor([key for part in ranks for key in part[side]], device=device) for side in (0, 1))
+        excluded = false_negatives(torch.tensor(questions, device=device), targets, *keys)
+
+        def scores(asked: Tensor, offered: Tensor, cosine: bool) -> Tensor:
+            return similarities(asked, _everyones(offered, counts), excluded, args.similarity_scale, cosine)
+
+        ours = scores(embeddings[0], embeddings[1], args.normalize)
+        terms = {"cross_entropy": args.ce_weight * F.cross_entropy(ours, targets)}
+        if self.encode is not None and args.distill_weight:
+            theirs = [self.encode(part, convert_to_tensor=True, show_progress_bar=False).to(device) for part in texts]
+            terms["divergence"] = divergence_loss(
+                ours, scores(theirs[0], theirs[1], self.teacher_cosine), **args.divergence_kwargs()
+            )
+        return terms
+
+
+class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
+    """Trains on question/answer pairs with optional hard negatives, and optionally follows a teacher's similarities.
+
+    `model` and `teacher_model` are names or paths of plain encoders or sentence-transformers models, or loaded
+    `SentenceTransformer`s. The teacher may have any tokenizer and width.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: EmbeddingConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *,
+        teacher_model: Any = None,
+        peft_config: Any = None,
+        evaluator: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        args = upgraded(args, EmbeddingConfig)
+        refuse_data_parallel(args)
+        teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
+        if student_is_sharded(args) or args.prompts:
+            raise ValueError(
+                "EmbeddingTrainer supports neither a sharded student nor `prompts`. Use DDP, and put prompts in `dataset_columns` templates."
+            )
+        if not args.ce_weight and (teacher is None or not args.distill_weight):
+            raise ValueError(
+                "There is nothing to optimise. Raise `ce_weight`, or give a teacher and a `distill_weight`."
+            )
+        train_dataset = prepare_pairs(train_dataset, "train", args.dataset_columns)
+        eval_dataset = prepare_pairs(eval_dataset, "eval", args.dataset_columns)
+        step_rows = args.per_device_train_batch_size * world_size()
+        if args.dataloader_drop_last and hasattr(train_dataset, "__len__") and len(train_dataset) < step_rows:
+            raise ValueError(f"{len(train_dataset)} rows do not fill one batch of {step_rows}. Lower the batch size.")
+        args.accelerator_config.dispatch_batches = False  # Batches hold text, which cannot be dispatched.
+        set_seed(args.seed)
+        with together():
+            model = _load(model, args.model_init_kwargs, args)
+            self.teacher_model = (
+                None if teacher is None else _load(teacher, args.teacher_model_init_kwargs, args).eval()
+            )
+        _shape_student(model, args)
+        if peft_config is not None:
+            model.add_adapter(peft_config)
+        if evaluator is None and eval_dataset is not None:
+            evaluator = retrieval_evaluator(eval_dataset, args.per_device_eval_batch_size)
+        loss, collator = DistilledContrastiveLoss(args, self.teacher_model), _PairCollator(model.preprocess)
+        super().__init__(model, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
+        self.loss_is_scaled_for_ga = False
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        terms = self.loss([model(dict(part))["sentence_embedding"] for part in inputs["features"]], inputs["texts"])
+        self.track_loss_components(terms)
+        loss = torch.stack(list(terms.values())).sum()
+        if model.training:
+            stop_unless_finite(loss, self.state.global_step + 1)
+        return (loss, {}) if return_outputs else loss

@@ -1,0 +1,165 @@
+"""The options that gkd_plus adds to its trainers' configs, each spelled once."""
+
+import math
+import warnings
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, TypeVar
+
+from ..data.formats import COLUMNS
+from ..losses.divergences import Divergence
+from ..losses.features import HIDDEN_LOSSES
+
+T = TypeVar("T")
+
+
+def option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+def upgraded(args: Any, config: type[T]) -> T:
+    """`args` as a `config`. It may be None, or one of the classes that `config` extends."""
+    if args is None or isinstance(args, config):
+        return args or config()
+    result = object.__new__(config)  # Its constructor would set up the ranks and DeepSpeed a second time.
+    vars(result).update({f.name: f.default for f in fields(config) if f.default is not MISSING} | vars(args))  # type: ignore[arg-type]
+    return result
+
+
+def check_choice(owner: object, name: str, choices: tuple[str | None, ...]) -> None:
+    if getattr(owner, name) not in choices:
+        raise ValueError(f"`{name}` is {getattr(owner, name)!r}. Choose one of: {', '.join(map(str, choices))}.")
+
+
+def check_range(owner: object, name: str, low: float, high: float = math.inf) -> None:
+    if (value := getattr(owner, name)) is not None and not (low <= value <= high and math.isfinite(value)):
+        raise ValueError(
+            f"`{name}` is {value}. It must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}."
+        )
+
+
+def check_columns(columns: Any, known: list[str]) -> None:
+    if columns is not None and not (
+        isinstance(columns, dict) and all(key in known and isinstance(value, str) for key, value in columns.items())
+    ):
+        raise ValueError(
+            f"`dataset_columns` is {columns}. Its keys must be out of {known}, and each value one of your columns or a "
+            'template in quotes, such as "{context} {question}".'
+        )
+
+
+@dataclass(kw_only=True)
+class DivergenceOptions:
+    divergence: str = option("jsd", "`jsd`, `forward_kl`, `reverse_kl`, `skew_kl`, `skew_reverse_kl` or `tvd`.")
+    beta: float = option(0.5, "For `jsd`: the teacher's weight in the mixture. 0 is forward KL and 1 reverse KL.")
+    skew_alpha: float = option(0.1, "For the skew KLs: how much of the first distribution is mixed into the second.")
+    distill_temperature: float = option(1.0, "Softens both sides of the divergence and scales it by its square.")
+    distill_weight: float = option(1.0, "Weight of the divergence from the teacher.")
+
+    def divergence_spec(self, beta: float | None = None) -> Divergence:
+        return Divergence(
+            self.divergence, self.beta if beta is None else beta, self.skew_alpha, self.distill_temperature
+        )
+
+    def divergence_kwargs(self) -> dict[str, Any]:
+        """For `divergence_loss`."""
+        return {field.name: getattr(self, field.name) for field in fields(DivergenceOptions)}
+
+    def _check_divergence(self) -> None:
+        check_range(self, "distill_weight", 0)
+        if self.divergence_spec().kind == "jsd" and (share := min(self.beta, 1 - self.beta)) < 0.05:
+            warnings.warn(
+                f"With beta={self.beta} the loss and its gradient are about {1 / share:.0f} times smaller than with "
+                f"beta={round(self.beta)}, where `jsd` becomes a plain KL. Use that, or raise `distill_weight`.",
+                stacklevel=4,
+            )
+
+
+@dataclass(kw_only=True)
+class TeacherNameOptions:
+    teacher_model_name_or_path: str | None = option(None, "The teacher, if the trainer is not given one.")
+    teacher_model_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Passed to the teacher's `from_pretrained`: its `dtype`, `revision`, `quantization_config` and so on."
+    )
+
+
+@dataclass(kw_only=True)
+class HiddenOptions:
+    hidden_weight: float = option(0.0, "Weight of the hidden-state loss.")
+    hidden_loss: str = option("mse", "`mse` or `cosine`.")
+    hidden_normalize: bool = option(False, "Give each token's state zero mean and unit variance first.")
+    hidden_layer_map: dict[str, int] | str | None = option(
+        None, "{student layer: teacher layer}, from 0. Default: what `shrink_model` recorded, else evenly spaced."
+    )
+
+    def _check_hidden(self) -> None:
+        check_range(self, "hidden_weight", 0)
+        check_choice(self, "hidden_loss", HIDDEN_LOSSES)
+        if isinstance(self.hidden_layer_map, dict):  # Trackers and `to_dict` need text keys.
+            self.hidden_layer_map = {str(key): value for key, value in self.hidden_layer_map.items()}
+
+
+@dataclass(kw_only=True)
+class TokenOptions(HiddenOptions, TeacherNameOptions, DivergenceOptions):
+    """For every trainer that distils next-token distributions."""
+
+    DICT_FIELDS = ["teacher_model_init_kwargs", "hidden_layer_map", "dataset_columns"]
+
+    ce_weight: float = option(0.0, "Weight of cross-entropy. It never applies to the student's own samples.")
+    teacher_sharding: str = option("auto", "`shard`, `replicate`, or `auto`, which shards when the student is sharded.")
+    teacher_offload: bool = option(False, "Keep the teacher's weights in host memory, and fetch them layer by layer.")
+    teacher_cache_dir: str | None = option(None, "Read the teacher from what `gkd-plus cache` stored here.")
+    dataset_columns: dict[str, str] | str | None = option(None, "{standard column: your column or a {template}}.")
+    save_merged_model: bool = option(False, "With LoRA, `save_model` also writes the merged model to `merged/`.")
+
+    def _check_token_options(self) -> None:
+        self._check_divergence()
+        self._check_hidden()
+        check_range(self, "ce_weight", 0)
+        check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
+        check_columns(self.dataset_columns, COLUMNS)
+        if not (self.distill_weight or self.ce_weight or self.hidden_weight):
+            raise ValueError("`distill_weight`, `ce_weight` and `hidden_weight` are all 0. Raise at least one.")
+
+
+@dataclass(kw_only=True)
+class GenerationOptions:
+    """For the trainers that generate."""
+
+    lmbda: float = option(0.5, "The share of micro-batches that train on the student's own samples.")
+    seq_kd: bool = option(False, "The other micro-batches train on the teacher's samples, not the data set's answers.")
+    temperature: float = option(0.9, "Sampling temperature. It does not enter the loss. 0 is greedy.")
+    max_new_tokens: int = option(128, "The most tokens in a sampled completion.")
+    disable_dropout: bool = option(True, "Turn the student's dropout off.")
+    max_prompt_length: int | None = option(None, "The most tokens in a prompt. Default: derived from `max_length`.")
+    generation_batch_size: int = option(64, "The most rows that a rank samples at once.")
+    ds3_gather_for_generation: bool = option(
+        True, "Gather a ZeRO-3 or FSDP student once a step to sample. False keeps it sharded, which is slower."
+    )
+    eval_generate: bool = option(False, "Evaluation also measures the student's own samples.")
+    eval_temperature: float = option(0.0, "Sampling temperature in evaluation. 0 is greedy.")
+
+    def _check_generation_options(self) -> None:
+        check_range(self, "lmbda", 0, 1)
+        for name in ("temperature", "eval_temperature"):
+            check_range(self, name, 0)
+        for name in ("max_new_tokens", "max_prompt_length", "generation_batch_size"):
+            check_range(self, name, 1)
+
+
+@dataclass(kw_only=True)
+class VllmOptions:
+    """TRL's names and defaults."""
+
+    use_vllm: bool = option(False, "Sample from the student with vLLM. Needs the `vllm` extra.")
+    vllm_mode: str = option("colocate", "`colocate` in the training processes, or `server` for `trl vllm-serve`.")
+    vllm_model_impl: str = option("vllm", "`vllm` or `transformers`.")
+    vllm_enable_sleep_mode: bool = option(False, "Free a colocated engine's memory between steps.")
+    vllm_structured_outputs_regex: str | None = option(None, "Constrain samples to this pattern.")
+    vllm_server_base_url: str | None = option(None, "The server's address. It overrides host and port.")
+    vllm_server_host: str = option("0.0.0.0", "The server's host.")
+    vllm_server_port: int = option(8000, "The server's port.")
+    vllm_server_timeout: float = option(240.0, "Seconds to wait for the server.")
+    vllm_group_port: int = option(51216, "The port for weight updates.")
+    vllm_gpu_memory_utilization: float = option(0.3, "A colocated engine's share of GPU memory.")
+    vllm_max_model_length: int | None = option(None, "A colocated engine's context length.")
+    vllm_tensor_parallel_size: int = option(1, "A colocated engine's number of GPUs.")

@@ -1,0 +1,43 @@
+"""Exports the student."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from torch.distributed.fsdp import StateDictType
+
+from .._compat import shadowed
+from ..distributed import reshard, together
+from ..models.replica import replica
+from .checkpoints import SafeCheckpoints
+
+
+class StudentSaving(SafeCheckpoints):
+    """What is saved loads with plain transformers or PEFT, however the student was sharded."""
+
+    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = str(output_dir or self.args.output_dir)
+        model, write = self.accelerator.unwrap_model(self.model), self.args.should_save
+        reshard(model)
+        with self._gathering_on_save(final=not _internal_call):
+            super().save_model(folder, _internal_call)  # type: ignore[misc]
+        if isinstance(model, PeftModel) and write and Path(folder).is_dir():
+            model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+        if not _internal_call and self.args.save_merged_model and isinstance(model, PeftModel):
+            whole = replica(model, fold_lora=False)
+            with together():
+                if write:
+                    whole.get_base_model().config = copy.deepcopy(model.config)
+                    whole.merge_and_unload(safe_merge=True).save_pretrained(Path(folder, "merged"))
+                    self.processing_class.save_pretrained(Path(folder, "merged"))
+        self.accelerator.wait_for_everyone()
+
+    def _gathering_on_save(self: Any, final: bool) -> AbstractContextManager:
+        """With some DeepSpeed and FSDP settings, Trainer's `save_model` writes shards or nothing at all."""
+        if final and self.is_fsdp_enabled:
+            return shadowed(self.accelerator.state.fsdp_plugin, "state_dict_type", StateDictType.FULL_STATE_DICT)
+        if final and self.deepspeed is not None:
+            return shadowed(self.deepspeed, "zero_gather_16bit_weights_on_model_save", lambda: True)
+        return nullcontext()

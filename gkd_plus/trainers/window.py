@@ -1,0 +1,43 @@
+"""Prepares the micro-batches of one optimizer step."""
+
+from collections.abc import Callable
+from itertools import islice
+
+import torch
+
+from ..data.layouts import Batch, CausalLayout, Row
+from ..generation.sampling import Ids
+from ..generation.sources import SOURCES
+from ..losses.functional import IGNORE
+from .tally import Tally
+
+
+def collate(layout: CausalLayout, rows: list[Row]) -> Batch:
+    return layout.batch(rows) | {"own_sample": torch.tensor([row.own_sample for row in rows])}
+
+
+def build_window(
+    batches: list[Batch], sources: list[str], layout: CausalLayout, complete: Callable[[str, Ids], Ids], tally: Tally
+) -> list[Batch]:
+    """Give each micro-batch its source's completions, then regroup the step's rows by length.
+
+    Each model samples once for the whole window. The step's loss is a sum over its tokens, so regrouping leaves it
+    unchanged, and the number of micro-batches stays the same on every rank.
+    """
+    groups = [layout.rows(batch) for batch in batches]
+    real = [i for i, batch in enumerate(batches) if not batch.get("filler")]
+    for source in ("student", "teacher"):
+        if source in sources:
+            chosen = [i for i in real if sources[i] == source]
+            completions = iter(complete(source, [row.prompt or [] for i in chosen for row in groups[i]]))
+            for i in chosen:
+                rows = [layout.completed(row.prompt or [], next(completions)) for row in groups[i]]
+                groups[i] = [row._replace(own_sample=source == "student") for row in rows]
+    for i in real:
+        for source in SOURCES:
+            tally.add(f"share/{source}", len(groups[i]) * (sources[i] == source), len(groups[i]))
+        tally.add("completion_length", sum(y != IGNORE for row in groups[i] for y in row.labels), len(groups[i]))
+    if set(sources) == {"dataset"} and not all(map(layout.is_plain, batches)):
+        return batches
+    ordered = iter(sorted((row for group in groups for row in group), key=lambda row: -len(row.input_ids)))
+    return [collate(layout, list(islice(ordered, len(group)))) for group in groups]

@@ -1,0 +1,31 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def python(*arguments, cwd=ROOT):
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+    )
+
+
+def torchrun(ranks, *arguments):
+    address = "--master_addr", "127.0.0.1", "--master_port", free_port()
+    return python("-m", "torch.distributed.run", "--nproc_per_node", ranks, *address, *arguments)
+
+
+def accelerate(config, ranks, *arguments):
+    options = "--config_file", ROOT / f"accelerate_configs/{config}.yaml", "--main_process_port", free_port()
+    return python("-m", "accelerate.commands.launch", *options, "--num_processes", ranks, *arguments)

@@ -1,0 +1,321 @@
+"""What the ranks run. Each scenario keeps the global batch fixed, so one process must get the same result."""
+
+import math
+import random
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, GenerationConfig
+
+import gkd_plus
+from gkd_plus.cli import main as cli
+from gkd_plus.distributed import gathered, is_sharded, rank, reshard, world_size
+from gkd_plus.models.projections import PREFIX
+from tests import tiny
+from tests.tiny import chats, logged, weights
+
+
+@dataclass
+class Setting:
+    zoo: Path
+    folder: Path
+    layout: str = "single"
+
+    def args(self, rows=4, **options):
+        """`rows` is the size of a micro-batch over all ranks."""
+        base = tiny.SGD | {"max_steps": -1, "num_train_epochs": 1, "learning_rate": 0.2}
+        base |= {"per_device_train_batch_size": rows // world_size(), "per_device_eval_batch_size": 4 // world_size()}
+        if self.layout.startswith("zero"):
+            zero = {"stage": int(self.layout[-1])}
+            for name in (
+                "param_persistence_threshold",
+                "max_reuse_distance",
+                "max_live_parameters",
+                "prefetch_bucket_size",
+            ):
+                zero[f"stage3_{name}"] = 0  # Otherwise a tiny model stays whole.
+            zero |= {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+            auto = dict.fromkeys(
+                ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+            )
+            base["deepspeed"] = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, **auto}
+        return base | options
+
+    def gkd(self, student="student", teacher="teacher", data=None, trainer=None, rows=4, **options):
+        extra = {"eval_dataset": chats(5, seed=1)} | (trainer or {})
+        built = tiny.gkd(
+            self.zoo, self.folder, student, teacher, data or chats(13), extra, **self.args(rows, **options)
+        )
+        built.generation_config.eos_token_id = list(range(2, tiny.VOCAB, 4))  # Rows then stop at different steps.
+        return built
+
+    def lora(self, **options):
+        return {"peft_config": tiny.lora(**options)}
+
+
+def same_start(model):
+    """A new adapter's weights depend on how much randomness loading used, so every layout gets the same ones here."""
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            zero3 = hasattr(parameter, "ds_id")
+            with sys.modules["deepspeed"].zero.GatheredParameters([parameter], 0) if zero3 else nullcontext():
+                generator = torch.Generator().manual_seed(len(name))
+                parameter.data.copy_(0.2 * torch.randn(parameter.shape, generator=generator))
+
+
+def outcome(trainer, evaluate=True):
+    same_start(trainer.model)
+    before = weights(trainer.model)
+    random.seed(rank())
+    trainer.train()
+    reshard(trainer.model)
+    after = weights(trainer.model)
+    result = {"update": torch.cat([(after[name] - before[name]).flatten() for name in sorted(before)])}
+    result |= {key: logged(trainer, key) for key in ("loss", "divergence", "entropy", "completion_length")}
+    if evaluate:
+        timing = ("runtime", "per_second", "_time", "epoch")
+        result |= {key: value for key, value in trainer.evaluate().items() if not key.endswith(timing)}
+    return result
+
+
+def held_share(model):
+    """The share of a model's parameters that this rank holds right now."""
+    held = whole = 0
+    for p in model.parameters():
+        local = p.to_local() if isinstance(p, DTensor) else p
+        held += local.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_id") else 0)
+        whole += getattr(p, "ds_numel", p.numel())
+    return held / whole
+
+
+def full_untied(at):
+    def fingerprint(found):
+        assert len(found.label_ids) == 5
+        weighted = (found.predictions * (found.label_ids != -100)).sum(1) * range(1, 6)
+        return {"fingerprint": weighted.sum()}
+
+    metrics = {"compute_metrics": fingerprint, "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
+    # One process takes each step's 8 rows at once. The last step has 5, so one rank gets none in its second batch.
+    split = {"rows": 8} if world_size() == 1 else {"rows": 4, "gradient_accumulation_steps": 2}
+    trainer = at.gkd(trainer=metrics, ce_weight=0.5, **split)
+    result = outcome(trainer)
+    sharded = at.layout in ("zero3", "fsdp2")
+    for model in (trainer.model, trainer.teacher_model):
+        assert is_sharded(model) == sharded
+        assert held_share(model) == pytest.approx(1 / world_size() if sharded else 1, abs=0.02)
+    return result
+
+
+def full_tied_with_hidden_states(at):
+    return outcome(at.gkd("tied", "tied_teacher", hidden_weight=0.1, hidden_normalize=True, max_grad_norm=0.1))
+
+
+def lora_tied_with_offloaded_teacher(at):
+    options = {"teacher_sharding": "shard", "teacher_offload": True, "activation_checkpointing": False}
+    return outcome(at.gkd("tied", trainer=at.lora(), gradient_accumulation_steps=3, **options))
+
+
+def lora_untied_on_policy(at):
+    options = {"lmbda": 0.5, "temperature": 0.0, "eval_generate": True, "gradient_accumulation_steps": 2}
+    return outcome(at.gkd(trainer=at.lora(modules_to_save=["lm_head"]), teacher_sharding="replicate", **options))
+
+
+def sampling_while_sharded(at):
+    options = {"lmbda": 0.5, "seq_kd": True, "temperature": 0.0, "ds3_gather_for_generation": False}
+    trainer = at.gkd(teacher_sharding="shard", generation_batch_size=3, gradient_accumulation_steps=2, **options)
+    shares = [held_share(trainer.teacher_model)]
+    for layer in trainer.teacher_model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: shares.append(held_share(trainer.teacher_model)))
+    result = outcome(trainer)
+    assert shares[0] == pytest.approx(1 / world_size(), abs=0.02)
+    assert len(shares) > 20 and (world_size() == 1 or max(shares) < 1 / world_size() + 0.35)  # Its head and one layer.
+    assert 0 < sum(logged(trainer, "share/teacher")) < 2
+    return result
+
+
+def own_base_as_teacher(at):
+    trainer = at.gkd(teacher="student", trainer=at.lora(), lmbda=0.5, seq_kd=True, temperature=0.0)
+    assert not list(trainer.teacher_model.parameters())
+    return outcome(trainer)
+
+
+def loaded_teacher_and_lora_on_the_head(at):
+    gkd_plus.GKDConfig(str(at.folder), **at.args())  # As in a script: from here on, ZeRO-3 shards whatever is loaded.
+    teacher = AutoModelForCausalLM.from_pretrained(at.zoo / "teacher")
+    return outcome(at.gkd(teacher=teacher, trainer=at.lora(target_modules=["v_proj", "lm_head"]), max_steps=2))
+
+
+def stream(at):
+    data = {"data": chats(9).to_iterable_dataset(4), "trainer": {"eval_dataset": chats(5).to_iterable_dataset(2)}}
+    return outcome(at.gkd(**data, max_steps=3, gradient_accumulation_steps=2, lmbda=0.5, temperature=0.0))
+
+
+def rank_without_supervision(at):
+    rows = [{"input_ids": [5, 6, 7 + i], "labels": [-100, -100, 7 + i if i < 2 else -100]} for i in range(8)]
+    extra = {"data_collator": gkd_plus.AlignmentCollator(tiny.tokenizer())}
+    return outcome(at.gkd(data=Dataset.from_list(rows), trainer=extra, train_sampling_strategy="sequential"))
+
+
+def packed_sft(at):
+    args = gkd_plus.SFTConfig(str(at.folder), **at.args(packing=True, max_length=48))
+    names = {"model": str(at.zoo / "student"), "teacher_model": str(at.zoo / "teacher")}
+    return outcome(gkd_plus.SFTTrainer(args=args, train_dataset=chats(17), eval_dataset=chats(9), **names))
+
+
+def cached_teacher(at):
+    recipe = {"model_name_or_path": at.zoo / "student", "teacher_model_name_or_path": at.zoo / "teacher"}
+    recipe |= {"teacher_cache_dir": at.folder / "cache", "output_dir": at.folder, "dataset_name": at.folder / "data"}
+    recipe |= {"lmbda": 0, "teacher_sharding": "shard", "report_to": "none", "use_cpu": True, "bf16": False}
+    if rank() == 0:
+        chats(600).save_to_disk(at.folder / "data")
+    gathered([])
+    cli.run(["cache", *(f"--{key}={value}" for key, value in recipe.items())])
+    extra = {"eval_dataset": chats(5)}
+    return outcome(at.gkd(data=chats(600), trainer=extra, teacher_cache_dir=str(at.folder / "cache"), max_steps=2))
+
+
+def seq2seq(at, name="t5", extra=None, **options):
+    tokenizer = tiny.tokenizer(template=None, wrap="$A <|im_end|>")
+    data = [Dataset.from_list([dict(tokenizer(q, text_target=a)) for q, a in tiny.pairs(n)]) for n in (13, 5)]
+    options |= {"lmbda": 0.5, "temperature": 0.0, "max_new_tokens": 6, "predict_with_generate": True, "seed": 1}
+    args = gkd_plus.Seq2SeqGKDConfig(str(at.folder), **at.args(ce_weight=0.5, **options))
+    models = {"model": str(at.zoo / name), "teacher_model": str(at.zoo / f"{name}_teacher")}
+    collator = DataCollatorForSeq2Seq(tokenizer)
+    trainer = gkd_plus.Seq2SeqGKDTrainer(
+        args=args, data_collator=collator, train_dataset=data[0], eval_dataset=data[1], **models, **extra or {}
+    )
+    trainer.generation_config.eos_token_id = list(range(2, tiny.VOCAB, 4))
+    result = outcome(trainer)
+    found = trainer.predict(data[1])
+    assert tokenizer.batch_decode(found.label_ids, skip_special_tokens=True) == [a for _, a in tiny.pairs(5)]
+    return result | {"predictions": torch.tensor(found.predictions), "labels": torch.tensor(found.label_ids)}
+
+
+def t5_with_hidden_states(at):
+    return seq2seq(at, hidden_weight=0.1, hidden_loss="cosine", gradient_accumulation_steps=2)
+
+
+def bart_lora_sampling_while_sharded(at):
+    lora = at.lora(task_type="SEQ_2_SEQ_LM")
+    return seq2seq(at, "bart", lora, seq_kd=True, ds3_gather_for_generation=False, teacher_sharding="shard")
+
+
+def bad_row_ends_every_rank(at):
+    collator = gkd_plus.AlignmentCollator(tiny.tokenizer())
+    rows = [{"text": "a cat"}] * 7 + [{"text": None, "other": "dog"}]
+    trainer = at.gkd(
+        data=Dataset.from_list([{"other": None} | r for r in rows]), trainer={"data_collator": collator}, lmbda=1.0
+    )
+    with pytest.raises((ValueError, RuntimeError), match="match no known format"):
+        trainer.train()
+    return {}
+
+
+def non_finite_loss_ends_every_rank(at):
+    trainer = at.gkd()
+    same_start(trainer.model)
+    before = weights(trainer.model)
+    if rank() == world_size() - 1:
+        trainer.teacher_model.model.norm.register_forward_hook(lambda module, args, out: out * math.nan)
+    with pytest.raises(FloatingPointError, match=f"step 1 on rank {world_size() - 1}\\."):
+        trainer.train()
+    reshard(trainer.model)
+    assert_close(weights(trainer.model), before, rtol=0, atol=0)
+    return {}
+
+
+def resume(at, build):
+    """Stop as a kill would, with the third checkpoint half written, and resume from the second."""
+    options = {"lmbda": 0.5, "max_steps": 6, "save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
+    options |= {"learning_rate": 0.01, "disable_dropout": False, "hidden_weight": 0.1, "save_merged_model": True}
+    whole = build(**options, output="whole")
+    whole.train()
+    broken = build(**options, output="broken")
+    save = broken._save_optimizer_and_scheduler
+
+    def die_at_third(folder):
+        if folder.endswith("-3"):
+            raise KeyboardInterrupt
+        save(folder)
+
+    broken._save_optimizer_and_scheduler = die_at_third
+    with pytest.raises(KeyboardInterrupt):
+        broken.train()
+    resumed = build(**options, output="broken")
+    resumed.train(resume_from_checkpoint=True)
+    assert (at.folder / "broken" / "unfinished-checkpoint-3").is_dir()
+    assert set(logged(resumed, "share/student")[2:]) == {0, 1}
+    assert any(name.startswith(PREFIX) for name in weights(resumed.model))
+    assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
+    resumed.save_model(str(at.folder / "final"))
+    with torch.no_grad():
+        return {"logits": resumed.model.eval()(**probe(resumed.model)).logits}
+
+
+def probe(model):
+    ids = torch.tensor([[5, 6, 7]])
+    return {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+
+
+def resume_full(at):
+    return resume(at, lambda output, **options: Setting(at.zoo, at.folder / output, at.layout).gkd("tied", **options))
+
+
+def resume_lora(at):
+    def build(output, **options):
+        return Setting(at.zoo, at.folder / output, at.layout).gkd(trainer=at.lora(lora_dropout=0.1), **options)
+
+    return resume(at, build)
+
+
+def resume_t5(at):
+    def build(output, **options):
+        args = gkd_plus.Seq2SeqGKDConfig(str(at.folder / output), **at.args(max_new_tokens=4, **options))
+        data = Dataset.from_list([{"prompt": q, "completion": a} for q, a in tiny.pairs(13)])
+        return gkd_plus.Seq2SeqGKDTrainer(
+            str(at.zoo / "t5"), args, train_dataset=data, teacher_model=str(at.zoo / "t5_teacher")
+        )
+
+    return resume(at, build)
+
+
+def completions_callback(at):
+    trainer = at.gkd(max_steps=1, learning_rate=0.0)
+    callback = gkd_plus.LogCompletionsCallback(trainer, GenerationConfig(max_new_tokens=3), num_prompts=1, freq=1)
+    trainer.add_callback(callback)
+    trainer.train()
+    return {"text": [ord(character) for row in callback.table for character in row[2]]}
+
+
+EQUAL = [
+    full_untied,
+    full_tied_with_hidden_states,
+    lora_tied_with_offloaded_teacher,
+    lora_untied_on_policy,
+    sampling_while_sharded,
+    own_base_as_teacher,
+    loaded_teacher_and_lora_on_the_head,
+    stream,
+    rank_without_supervision,
+    packed_sft,
+    t5_with_hidden_states,
+    bart_lora_sampling_while_sharded,
+    completions_callback,
+    bad_row_ends_every_rank,
+    non_finite_loss_ends_every_rank,
+]
+RESUMED = [resume_full, resume_lora, resume_t5]
+LAUNCHES = {
+    ("ddp", 2): [*EQUAL, cached_teacher, *RESUMED],
+    ("zero2", 2): [*EQUAL, *RESUMED],
+    ("zero3", 2): [*EQUAL, *RESUMED],
+    ("fsdp2", 2): [*EQUAL, *RESUMED],
+    ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
+}

@@ -1,0 +1,52 @@
+"""Real ranks against one process. Each layout is launched once, for all its scenarios."""
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from tests.ranks import scenarios
+from tests.ranks.launch import torchrun
+
+CASES = [
+    pytest.param(
+        *key, scenario, id=f"{key[0]}x{key[1]}-{scenario.__name__}", marks=pytest.mark.xdist_group(f"{key[0]}x{key[1]}")
+    )
+    for key, group in scenarios.LAUNCHES.items()
+    for scenario in group
+]
+_launches, _references = {}, {}
+
+
+@pytest.mark.parametrize(("layout", "ranks", "scenario"), CASES)
+def test_guarantee(zoo, tmp_path_factory, layout, ranks, scenario):
+    if (layout, ranks) not in _launches:
+        folder = tmp_path_factory.mktemp(layout)
+        names = [each.__name__ for each in scenarios.LAUNCHES[layout, ranks]]
+        _launches[layout, ranks] = folder, torchrun(ranks, "-m", "tests.ranks.worker", layout, zoo, folder, *names)
+    (folder, launch), name = _launches[layout, ranks], scenario.__name__
+    files = [folder / f"{name}.{rank}.pt" for rank in range(ranks)]
+    assert all(file.exists() for file in files), launch.stdout[-8000:]
+    results = [torch.load(file, weights_only=False) for file in files]
+    if scenario in scenarios.RESUMED:
+        return check_export(folder / name / "final", results[0]["logits"])
+    if scenario not in _references:
+        _references[scenario] = scenario(scenarios.Setting(zoo, tmp_path_factory.mktemp("single")))
+    expected = dict(_references[scenario])
+    update = expected.pop("update", None)
+    for result in results:
+        if update is not None:
+            assert (result.pop("update") - update).norm() < 1e-5 * update.norm()
+        assert_close(result, expected, rtol=1e-5, atol=1e-8, check_dtype=False)
+
+
+def check_export(folder, logits):
+    if (folder / "adapter_config.json").exists():
+        model = AutoPeftModelForCausalLM.from_pretrained(folder)
+        assert_close(model(**scenarios.probe(model)).logits, logits)
+        folder /= "merged"
+    auto = AutoModelForSeq2SeqLM if "t5" in folder.parent.name else AutoModelForCausalLM
+    model, loading = auto.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    assert_close(model(**scenarios.probe(model)).logits, logits, rtol=1e-4, atol=1e-4)
