@@ -63,6 +63,24 @@ def model(kind="llama", seed=0, auto=None, **options):
     return auto.from_config(settings).eval()
 
 
+class Classifier(torch.nn.Module):
+    """Takes tuple batches. It has a layer that never runs, and an output that no loss uses."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(4, width), torch.nn.Linear(width, 3)
+        self.idle, self.spare = torch.nn.Linear(2, 2), torch.nn.Linear(width, 1)
+
+    def forward(self, features, labels=None):
+        hidden = self.body(features).tanh()
+        return self.head(hidden), hidden, self.spare(hidden)
+
+    @staticmethod
+    def adaptor(batch, outputs):
+        loss = torch.nn.functional.cross_entropy(outputs[0], batch[1], reduction="none")
+        return {"losses": [loss, loss / 2], "logits": outputs[0], "hidden": [outputs[1]], "labels": batch[1]}
+
+
 def save_zoo(folder):
     transformers.utils.logging.disable_progress_bar()
     big = {"seed": 1, "width": 32, "layers": 4}

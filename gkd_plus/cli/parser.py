@@ -63,12 +63,27 @@ def _coerced(action: argparse.Action, value: Any) -> Any:
     return str(value) if action.type is str and isinstance(value, int | float) else value
 
 
+class _Shared(argparse.Namespace):
+    """Each class removes its options from the namespace, and two classes may have the same one."""
+
+    def __delattr__(self, name: str) -> None:
+        vars(self).pop(name, None)
+
+
 class TrlParser(trl.TrlParser):
     """Reads `--config FILE.yaml`, then the command line, which overrides it. An unknown name is an error with a hint."""
 
     def __init__(self, dataclass_types: Any = None, **kwargs: Any) -> None:
         # `trust_remote_code` belongs to both `ModelConfig` and the training config.
         super().__init__(dataclass_types, **{"conflict_handler": "resolve"} | kwargs)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        return super().parse_known_args(args, _Shared() if namespace is None else namespace)
+
+    def parse_args_into_dataclasses(self, *args: Any, **kwargs: Any) -> tuple:
+        parsed = super().parse_args_into_dataclasses(*args, **kwargs)
+        _share_common_fields(parsed[: len(self.dataclass_types)])
+        return parsed
 
     def parse_args_and_config(
         self,
@@ -93,7 +108,6 @@ class TrlParser(trl.TrlParser):
             if names := [word[2:].partition("=")[0] for word in unknown if word.startswith("--")]:
                 raise ValueError(" ".join(_unknown(name, actions) for name in names))
         parsed = self.parse_args_into_dataclasses(flags, return_remaining_strings)
-        _share_common_fields(parsed[: len(self.dataclass_types)])
         if not return_remaining_strings:
             return parsed
         return (*parsed[:-1], unused, parsed[-1]) if separate_remaining_strings else (*parsed[:-1], unused + parsed[-1])

@@ -5,10 +5,10 @@ quick as `torch.mm` on the whole head.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _TILE = 2048
+_linear = torch.ops.aten.linear  # ZeRO-3 replaces `F.linear` with a version that cannot reach oneDNN.
 
 
 def _tiles(weight: Tensor) -> list[slice]:
@@ -23,7 +23,7 @@ def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) ->
         return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
     hidden = hidden.detach().to_mkldnn()
     for tile in tiles:
-        out[:, tile] = F.linear(hidden, weight[tile], None if bias is None else bias[tile]).to_dense()
+        out[:, tile] = _linear(hidden, weight[tile], None if bias is None else bias[tile]).to_dense()
     return out
 
 
@@ -33,7 +33,7 @@ def project_back(gradient: Tensor, weight: Tensor) -> Tensor:
         return gradient @ weight
     total = gradient.new_zeros(len(gradient), weight.shape[1])
     for tile in tiles:
-        total += F.linear(gradient[:, tile].to_mkldnn(), weight[tile].T).to_dense()
+        total += _linear(gradient[:, tile].to_mkldnn(), weight[tile].T).to_dense()
     return total
 
 

@@ -7,6 +7,7 @@ since LoRA is folded into new tensors, its exact base weights. Unsharded weights
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -33,8 +34,11 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def replica(model: nn.Module, fold_lora: bool = True, linear_dtype: torch.dtype | None = None) -> Any:
-    """All ranks must call this if the model is sharded. `linear_dtype` saves autocast a cast for every token."""
+def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype | None = None) -> Any:
+    """All ranks must call this if the model is sharded.
+
+    A `writable` copy owns its weights and keeps its LoRA layers. `linear_dtype` saves autocast a cast for every token.
+    """
     reshard(model)
     sharded = is_sharded(model)
     parameters: dict[int, Tensor] = {}
@@ -43,16 +47,18 @@ def replica(model: nn.Module, fold_lora: bool = True, linear_dtype: torch.dtype 
         if id(parameter) not in parameters:
             # Quantized parameters carry their scales as attributes, so they are kept as they are where possible.
             keep = type(parameter) is not nn.Parameter and not sharded
-            parameters[id(parameter)] = parameter if keep else nn.Parameter(full_tensor(parameter), False)
+            own = parameter if keep else nn.Parameter(full_tensor(parameter), False)
+            parameters[id(parameter)] = deepcopy(own) if writable else own
         return parameters[id(parameter)]
 
     def clone(module: Any) -> nn.Module:
-        if fold_lora and _foldable(module):
+        if not writable and _foldable(module):
             return _folded(module, linear_dtype)
         kind = next(c for c in type(module).__mro__ if not issubclass(c, FSDPModule))
         copy: Any = object.__new__(kind)
         state = vars(copy)
-        state |= vars(module) | {"training": False, "_buffers": dict(module._buffers)}
+        state |= {name: x.copy() if type(x) in (list, dict, set) else x for name, x in vars(module).items()}
+        state["training"] = False
         for name in ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module"):  # Bound to the original.
             state.pop(name, None)
         if sharded:

@@ -48,7 +48,7 @@ def _write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"format_version": str(VERSION), "checksum": _checksum(tensors)}
     _write_atomically(path, lambda partial: save_file(tensors, partial, metadata))
 

@@ -117,8 +117,9 @@ def _everyones(values: Tensor, counts: list[int]) -> Tensor:
 class DistilledContrastiveLoss(nn.Module):
     """Each question is scored against every rank's answers and hard negatives."""
 
-    def __init__(self, args: EmbeddingConfig, teacher: Any) -> None:
+    def __init__(self, model: Any, args: EmbeddingConfig, teacher: Any) -> None:
         super().__init__()
+        self.model = model  # sentence-transformers gives the optimizer the parameters of the loss.
         self.args, self.encode = args, None if teacher is None else teacher.encode
         self.teacher_cosine = teacher is None or teacher.similarity_fn_name != "dot"
 
@@ -191,7 +192,7 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
             model.add_adapter(peft_config)
         if evaluator is None and eval_dataset is not None:
             evaluator = retrieval_evaluator(eval_dataset, args.per_device_eval_batch_size)
-        loss, collator = DistilledContrastiveLoss(args, self.teacher_model), _PairCollator(model.preprocess)
+        loss, collator = DistilledContrastiveLoss(model, args, self.teacher_model), _PairCollator(model.preprocess)
         super().__init__(model, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
         self.loss_is_scaled_for_ga = False
 

@@ -9,9 +9,12 @@ from torch import Tensor
 from ..distributed import any_rank, gathered, rank
 
 
+def uses_fsdp(args: Any) -> bool:
+    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
 def student_is_sharded(args: Any) -> bool:
-    zero = getattr(args.deepspeed_plugin, "zero_stage", 0)
-    return zero == 3 or bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return getattr(args.deepspeed_plugin, "zero_stage", 0) == 3 or uses_fsdp(args)
 
 
 def refuse_data_parallel(args: Any) -> None:

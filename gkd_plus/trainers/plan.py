@@ -14,14 +14,14 @@ from ..data.chat import PLAIN_TEMPLATE
 from ..data.encoding import CausalEncoder, Encoder, Seq2SeqEncoder
 from ..data.lengths import Budget, position_limit
 from ..data.prepare import prepare_dataset
-from ..distributed import main_first, note, world_size
+from ..distributed import main_first, note
 from ..losses.features import layer_pairs
 from ..models.shrink import depths
 from ..teacher import cache_format
 from ..teacher.cache import open_manifest
 from ..teacher.compatibility import Compatibility, ModelInfo, check_pair, describe
 from ..teacher.loading import loading_kwargs, should_shard
-from .guards import refuse_data_parallel, student_is_sharded
+from .guards import refuse_data_parallel, student_is_sharded, uses_fsdp
 
 
 @dataclass
@@ -148,7 +148,8 @@ def _refuse_unsupported(args: Any, teacher: Any, seq2seq: bool) -> None:
         "grouped by length.": args.train_sampling_strategy == "batch_rebalance",
         "Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.": parallel is not None
         and parallel.non_data_parallel_size > 1,
-        "FSDP1 is not supported. Set `fsdp_version: 2`.": int(fsdp_version) == 1 and world_size() > 1,
+        "FSDP cannot wrap an encoder-decoder's shared embeddings. Use ZeRO-3 or DDP.": seq2seq and uses_fsdp(args),
+        "FSDP1 is not supported. Set `fsdp_version: 2`.": int(fsdp_version) == 1 and uses_fsdp(args),
     }
     for message, applies in refusals.items():
         if applies:

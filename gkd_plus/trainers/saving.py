@@ -26,7 +26,7 @@ class StudentSaving(SafeCheckpoints):
         if isinstance(model, PeftModel) and write and Path(folder).is_dir():
             model.generation_config.to_json_file(Path(folder, "generation_config.json"))
         if not _internal_call and self.args.save_merged_model and isinstance(model, PeftModel):
-            whole = replica(model, fold_lora=False)
+            whole = replica(model, writable=True)
             with together():
                 if write:
                     whole.get_base_model().config = copy.deepcopy(model.config)

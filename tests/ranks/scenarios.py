@@ -204,7 +204,9 @@ def t5_with_hidden_states(at):
 
 def bart_lora_sampling_while_sharded(at):
     lora = at.lora(task_type="SEQ_2_SEQ_LM")
-    return seq2seq(at, "bart", lora, seq_kd=True, ds3_gather_for_generation=False, teacher_sharding="shard")
+    return seq2seq(
+        at, "bart", lora, seq_kd=True, ds3_gather_for_generation=False, teacher_sharding="shard", learning_rate=0.05
+    )
 
 
 def bad_row_ends_every_rank(at):
@@ -294,6 +296,28 @@ def completions_callback(at):
     return {"text": [ord(character) for row in callback.table for character in row[2]]}
 
 
+def embedding_pairs(at):
+    """Two forward passes before one backward, with uneven numbers of hard negatives and a repeated answer."""
+    rows = [{"question": q, "answer": a, "negatives": [q + a] * (i % 3)} for i, (q, a) in enumerate(tiny.pairs(8))]
+    data = Dataset.from_list([row | {"answer": "a cat"} if i % 3 == 0 else row for i, row in enumerate(rows)])
+    args = gkd_plus.EmbeddingConfig(str(at.folder), **at.args(learning_rate=0.02))
+    trainer = gkd_plus.EmbeddingTrainer(
+        str(at.zoo / "bert"), args, data, data, teacher_model=str(at.zoo / "bert_teacher")
+    )
+    result = outcome(trainer)
+    return {key: result[key] for key in ("update", "loss", "eval_loss", "eval_cosine_recall@5", "eval_cosine_mrr@10")}
+
+
+def adaptor_with_unused_parameters(at):
+    torch.manual_seed(0)
+    args = gkd_plus.AdaptorConfig(str(at.folder), **at.args(hidden_weight=1.0, gradient_accumulation_steps=2))
+    data = torch.utils.data.TensorDataset(torch.randn(16, 4), torch.randint(3, (16,)))
+    models = {"model": tiny.Classifier(5), "teacher_model": tiny.Classifier(9)}
+    return outcome(
+        gkd_plus.AdaptorTrainer(args=args, train_dataset=data, adaptor=tiny.Classifier.adaptor, **models), False
+    )
+
+
 EQUAL = [
     full_untied,
     full_tied_with_hidden_states,
@@ -305,17 +329,16 @@ EQUAL = [
     stream,
     rank_without_supervision,
     packed_sft,
-    t5_with_hidden_states,
-    bart_lora_sampling_while_sharded,
     completions_callback,
     bad_row_ends_every_rank,
     non_finite_loss_ends_every_rank,
 ]
-RESUMED = [resume_full, resume_lora, resume_t5]
+SEQ2SEQ = [t5_with_hidden_states, bart_lora_sampling_while_sharded, resume_t5]
+RESUMED = [resume_full, resume_lora]
 LAUNCHES = {
-    ("ddp", 2): [*EQUAL, cached_teacher, *RESUMED],
+    ("ddp", 2): [*EQUAL, cached_teacher, *RESUMED, *SEQ2SEQ, embedding_pairs, adaptor_with_unused_parameters],
     ("zero2", 2): [*EQUAL, *RESUMED],
-    ("zero3", 2): [*EQUAL, *RESUMED],
+    ("zero3", 2): [*EQUAL, *RESUMED, *SEQ2SEQ],
     ("fsdp2", 2): [*EQUAL, *RESUMED],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }

@@ -27,9 +27,9 @@ def test_guarantee(zoo, tmp_path_factory, layout, ranks, scenario):
         _launches[layout, ranks] = folder, torchrun(ranks, "-m", "tests.ranks.worker", layout, zoo, folder, *names)
     (folder, launch), name = _launches[layout, ranks], scenario.__name__
     files = [folder / f"{name}.{rank}.pt" for rank in range(ranks)]
-    assert all(file.exists() for file in files), launch.stdout[-8000:]
+    assert all(file.exists() for file in files), launch.stdout.rpartition("SCENARIO")[2][:9000]
     results = [torch.load(file, weights_only=False) for file in files]
-    if scenario in scenarios.RESUMED:
+    if name.startswith("resume"):
         return check_export(folder / name / "final", results[0]["logits"])
     if scenario not in _references:
         _references[scenario] = scenario(scenarios.Setting(zoo, tmp_path_factory.mktemp("single")))

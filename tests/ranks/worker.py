@@ -27,6 +27,7 @@ if __name__ == "__main__":
         allow_fsdp_on_cpu()
         os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
         os.environ |= {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP", "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT"}
+    torch.distributed.init_process_group("gloo")
     for name in names:
         print(f"SCENARIO {name}", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(300, exit=True)  # A hang fails the test, and shows where it was.

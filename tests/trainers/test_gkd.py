@@ -141,7 +141,9 @@ def test_ready_peft_model_trains_and_loads_with_plain_peft(zoo, tmp_path, option
     assert_close(trainer.compute_loss(student, batch), expected.float())
     trainer.train()
     logits = student(batch["input_ids"]).logits
+    before = {name: weight.clone() for name, weight in student.state_dict().items()}
     trainer.save_model()
+    assert_close(student.state_dict(), before, rtol=0, atol=0)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     for model in (student, AutoPeftModelForCausalLM.from_pretrained(tmp_path), merged):
         assert_close(model(batch["input_ids"]).logits, logits, rtol=1e-4, atol=1e-4)
