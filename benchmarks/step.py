@@ -79,7 +79,13 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="JSONL with `question` and `answer`, such as GSM8K")
     parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    for name, default in {"batch": 4, "accumulation": 4, "new_tokens": 128, "steps": 10 if CUDA else 1, "repeats": 3}.items():
+    for name, default in {
+        "batch": 4,
+        "accumulation": 4,
+        "new_tokens": 128,
+        "steps": 10 if CUDA else 1,
+        "repeats": 3,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--cases", nargs="+", default=CASES, choices=CASES)
     for name in ("--case", "--cache"):
@@ -96,5 +102,7 @@ if __name__ == "__main__":
             losses = {case: result["loss"] for case, result in results.items()}
             # On-policy, each trainer draws its own samples, so its loss can only be close.
             for on_policy, tolerance in ((False, 5e-2 if CUDA else 1e-4), (True, 0.25)):
-                check_agreement({k: v for k, v in losses.items() if k.endswith("_on") == on_policy} or {"": 0}, tolerance)
+                check_agreement(
+                    {k: v for k, v in losses.items() if k.endswith("_on") == on_policy} or {"": 0}, tolerance
+                )
             save("step", results)

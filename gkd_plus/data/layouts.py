@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..losses.functional import IGNORE
+from .flat import flatten
 
 Batch = dict[str, Any]
 # Keys of a batch that are not for the model. `filler` marks a rank's stand-in for rows that it did not get.
@@ -50,6 +51,7 @@ class CausalLayout:
     pad_id: int
     pad_to_multiple_of: int | None = None
     padding_free: bool = False
+    row_index: bool = False  # See `flat`.
 
     def batch(self, rows: Sequence[Row]) -> Batch:
         ids, mask = padded_with_mask([row.input_ids for row in rows], self.pad_id, multiple=self.pad_to_multiple_of)
@@ -102,9 +104,7 @@ class CausalLayout:
         if not self.padding_free:
             # No real token attends to padding on its right, and with no mask attention takes its causal fast path.
             return {"input_ids": batch["input_ids"]}, targets
-        real = batch["attention_mask"].bool()
-        flat = {"input_ids": batch["input_ids"][real][None], "position_ids": (real.cumsum(1) - 1)[real][None]}
-        return flat, targets[real][None]
+        return flatten(batch["input_ids"], batch["attention_mask"].bool(), targets, self.row_index)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._compat import shadowed
+from ..data.flat import takes_row_index
 from ..data.layouts import CausalLayout
 from ..generation.decoding import can_decode
 
@@ -33,4 +34,6 @@ def choose_padding(layout: CausalLayout, args: Any, *models: Any) -> None:
     flash = all("flash" in (config._attn_implementation or "") for config in configs)
     # Recurrent layers and ALiBi do not see where one row ends and the next begins.
     separable = all(map(can_decode, (getattr(model, "student", model) for model in models)))
-    layout.pad_to_multiple_of, layout.padding_free = args.pad_to_multiple_of, separable and (flash or args.padding_free)
+    layout.pad_to_multiple_of = args.pad_to_multiple_of
+    layout.row_index = separable and all(takes_row_index(model.config) for model in models)
+    layout.padding_free = separable and (flash or layout.row_index or args.padding_free)

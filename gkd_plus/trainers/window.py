@@ -1,7 +1,8 @@
 """Prepares the micro-batches of one optimizer step."""
 
+from bisect import bisect_left
 from collections.abc import Callable
-from itertools import islice
+from itertools import pairwise
 
 import torch
 
@@ -39,5 +40,23 @@ def build_window(
         tally.add("completion_length", sum(y != IGNORE for row in groups[i] for y in row.labels), len(groups[i]))
     if set(sources) == {"dataset"} and not all(map(layout.is_plain, batches)):
         return batches
-    ordered = iter(sorted((row for group in groups for row in group), key=lambda row: -len(row.input_ids)))
-    return [collate(layout, list(islice(ordered, len(group)))) for group in groups]
+    rows = [row for group in groups for row in group]
+    return [collate(layout, group) for group in group_by_length(rows, len(batches))]
+
+
+def group_by_length(rows: list[Row], count: int) -> list[list[Row]]:
+    """`count` groups of rows of like length, the largest of them as small as it can be once padded.
+
+    Long rows thus go into small groups, which lowers the step's peak memory as well as its padding.
+    """
+    rows = sorted(rows, key=lambda row: -len(row.input_ids) - len(row.labels))
+    sizes = [max(1, len(row.input_ids) + len(row.labels)) for row in rows]
+
+    def edges(most: int) -> list[int]:
+        found = [0]
+        for left in reversed(range(count)):  # Each later group must get at least one row.
+            found.append(min(found[-1] + max(1, most // sizes[found[-1]]), len(rows) - left))
+        return found
+
+    most = bisect_left(range(sizes[0] * len(rows)), True, key=lambda most: edges(most)[-1] == len(rows))
+    return [rows[start:end] for start, end in pairwise(edges(most))]

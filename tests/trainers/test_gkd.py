@@ -51,7 +51,7 @@ def test_update_matches_the_reference_for_any_accumulation(zoo, tmp_path, studen
         split = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
         trainer = gkd(zoo, tmp_path, student, padding_free=padding_free, **split, **options)
         trainer.train()
-        assert trainer._layout.padding_free == padding_free
+        assert trainer._layout.padding_free == (padding_free or student == "student")
         assert logged(trainer, "loss") == [pytest.approx(loss.item(), rel=1e-5)]
         assert_close(weights(trainer.model), {name: p - 0.5 * p.grad for name, p in plain.named_parameters()})
 
