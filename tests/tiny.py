@@ -60,7 +60,7 @@ def model(kind="llama", seed=0, auto=None, **options):
     torch.manual_seed(seed)
     settings = config(kind, **options)
     auto = auto or (AutoModelForSeq2SeqLM if settings.is_encoder_decoder else AutoModelForCausalLM)
-    return auto.from_config(settings).eval()
+    return auto.from_config(settings, attn_implementation=options.get("attn_implementation")).eval()
 
 
 class Classifier(torch.nn.Module):

@@ -15,6 +15,9 @@ import yaml
 
 from ..data.files import open_text
 
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MAY_BE_NULL = ("max_length", "max_prompt_length", "max_target_length", "dtype", "pad_to_multiple_of", "report_to")
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
@@ -22,6 +25,13 @@ class _Loader(yaml.SafeLoader):
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:
                 raise yaml.YAMLError(f"`{key.value}` is set a second time on line {key.start_mark.line + 1}")
+        if any(
+            isinstance(key, yaml.MappingNode) or value.tag.endswith(":null") and node.flow_style and not value.value
+            for key, value in node.value
+        ):
+            raise yaml.YAMLError(
+                f"braces on line {node.start_mark.line + 1} hold no `name: value`. Put a template in quotes"
+            )
         return super().construct_mapping(node, deep)
 
 
@@ -43,24 +53,34 @@ def read_recipe(path: str) -> dict[str, Any]:
 
 
 def _coerced(action: argparse.Action, value: Any) -> Any:
-    """argparse converts only defaults that are text, so other values become text where the option is a scalar."""
+    """A YAML value as its option's type. argparse converts and checks only what comes from the command line."""
+    name, is_flag = action.dest, action.const is True
+    if value is None:
+        if action.default is not None and name not in _MAY_BE_NULL:
+            raise ValueError(f"`{name}` has no value. Give it one, or remove the line for {action.default!r}.")
+        return None
+    if is_flag and str(value).lower() not in _FLAGS:
+        raise ValueError(f"`{name}` must be true or false, not {value!r}.")
+    if is_flag:
+        return _FLAGS[str(value).lower()]
+    if action.type in (int, float):
+        return _number(name, value, action.type is int)
     if isinstance(value, bool):
-        if action.type in (int, float):
-            raise ValueError(f"`{action.dest}` must be a number, not {value}.")
         return "no" if not value and "no" in (action.choices or ()) else value
-    if isinstance(value, str) and action.nargs == "+":
-        return [value] if action.dest.startswith("lora_") else value
-    if action.type in (int, float) and value is not None:
-        try:
-            number = float(value)
-            if action.type is int and not number.is_integer():
-                raise ValueError
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"`{action.dest}` must be {'a whole' if action.type is int else 'a'} number, not {value!r}."
-            ) from None
-        return value if isinstance(value, int) else action.type(number)  # type: ignore[operator]
-    return str(value) if action.type is str and isinstance(value, int | float) else value
+    if isinstance(value, str) and action.nargs == "+" and name != "report_to":
+        return [value]
+    is_text = action.type is str and (name.endswith(("name", "path", "dir", "revision", "config", "split")))
+    return str(value) if is_text and isinstance(value, int | float) else value
+
+
+def _number(name: str, value: Any, whole: bool) -> int | float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = None
+    if number is None or (whole and not number.is_integer()):
+        raise ValueError(f"`{name}` must be {'a whole' if whole else 'a'} number, not {value!r}.")
+    return value if isinstance(value, int) else int(number) if whole else number
 
 
 class _Shared(argparse.Namespace):

@@ -1,0 +1,142 @@
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.testing import assert_close
+from transformers import GenerationConfig
+
+from gkd_plus.generation import decoding, vllm
+from gkd_plus.generation.decoding import can_decode
+from gkd_plus.generation.quality import reference_scores, repetition
+from gkd_plus.generation.sampling import Sampling, sample
+from gkd_plus.generation.sources import choose_source
+from gkd_plus.models.replica import replica
+from tests import tiny
+
+PROMPTS = [[9, 8, 7, *range(20, 20 + n)] for n in (5, 0, 9, 2, 1)]
+STOPS = list(range(2, tiny.VOCAB, 9))
+
+
+def settings(config=None, **options):
+    defaults = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": STOPS, "pad_token_id": 0}
+    return Sampling(GenerationConfig(**defaults | (config or {})), torch.device("cpu"), **options)
+
+
+def one_by_one(model, **options):
+    model.generation_config.forced_eos_token_id = None
+    for prompt in PROMPTS:
+        ids = torch.tensor([prompt])
+        out = model.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, eos_token_id=STOPS, **options
+        )
+        yield out[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "fast"),
+    [
+        ("llama", {}, True),
+        ("gpt2", {}, True),
+        ("mistral", {"sliding_window": 4}, True),
+        ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": None}, True),
+        ("t5", {"initializer_factor": 3.0}, True),
+        ("bart", {}, True),
+        ("bloom", {}, False),
+        ("mamba", {}, False),
+    ],
+)
+@pytest.mark.parametrize("batch_size", [2, 64])
+def test_greedy_output_equals_generates(kind, options, fast, batch_size, monkeypatch):
+    monkeypatch.setattr(decoding, "_GROWTH", 2)
+    model = tiny.model(kind, **options)
+    assert can_decode(model) == fast
+    assert sample(replica(model), PROMPTS, settings(batch_size=batch_size), 0) == list(one_by_one(model))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}])
+def test_lora_is_folded_without_touching_the_base_weights(kind, options):
+    model = get_peft_model(tiny.model(kind), tiny.lora(**options)).eval()
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    copy = replica(model)
+    assert any("lora_" in name for name in copy.state_dict()) == ("use_dora" in options)
+    assert sample(copy, PROMPTS, settings(), 0) == list(one_by_one(model))
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_other_settings_go_through_generate():
+    model = tiny.model()
+    assert sample(model, PROMPTS, settings({"num_beams": 2}, batch_size=1), 0) == list(one_by_one(model, num_beams=2))
+
+
+def test_no_work_on_the_prefix_finished_rows_or_earlier_logits_even_with_checkpointing():
+    model = tiny.model().train()
+    model.activation_checkpointing_enable()
+    embedded, projected = [], []
+    model.model.embed_tokens.register_forward_hook(lambda _, args, out: embedded.append(tuple(args[0].shape)))
+    model.lm_head.register_forward_hook(lambda _, args, out: projected.append(out.shape[1]))
+    lengths = [len(ids) for ids in sample(model, PROMPTS, settings(), 0)]
+    assert len(set(lengths)) > 1 and set(projected) == {1}
+    assert embedded == [(1, 2), (5, 10), *((sum(n > step for n in lengths), 1) for step in range(1, max(lengths)))]
+
+
+def test_modes_are_restored_after_an_exception():
+    model = tiny.model().train()
+    model.activation_checkpointing_enable()
+    model.model.norm.eval().register_forward_hook(lambda *_: 1 / 0)
+    for target in (model, replica(model)):
+        with pytest.raises(ZeroDivisionError):
+            sample(target, PROMPTS, settings(), 0)
+        assert model.training and model.is_activation_checkpointing and not model.model.norm.training
+
+
+@pytest.mark.parametrize("extra", [{}, {"top_k": 300}], ids=["loop", "generate"])
+def test_samples_follow_the_tempered_distribution_inside_the_shared_vocabulary(extra):
+    model, config = tiny.model(), {"do_sample": True, "temperature": 0.7, "max_new_tokens": 1} | extra
+    sampling, state = settings(config, vocab=12, banned=(3,), batch_size=4000), torch.get_rng_state()
+    drawn = sample(model, [[5, 6]] * 4000, sampling, 1)
+    assert torch.equal(state, torch.get_rng_state())
+    assert drawn == sample(model, [[5, 6]] * 4000, sampling, 1) != sample(model, [[5, 6]] * 4000, sampling, 2)
+    logits = model(torch.tensor([[5, 6]])).logits[0, -1, :12].index_fill(0, torch.tensor(3), -torch.inf)
+    counts = torch.tensor(drawn).flatten().bincount(minlength=12)
+    assert counts[3] == 0
+    assert_close(counts / 4000, (logits / 0.7).softmax(-1), rtol=0, atol=0.03)
+
+
+def test_sources_follow_lmbda():
+    chosen = [choose_source(0, step, micro, 0.25, False) for step in range(500) for micro in range(4)]
+    assert 0.22 < chosen.count("student") / 2000 < 0.28 and set(chosen) == {"student", "dataset"}
+
+
+def test_text_measures():
+    assert reference_scores("Кошка спит", "кошка ест")["rougeL"] == 0.5
+    assert [reference_scores(text, "so #### 1,200")["answer_match"] for text in ("3 or 1200.0.", "1200 or 3", "")] == [
+        1,
+        0,
+        0,
+    ]
+    assert repetition([1, 2] * 4) == pytest.approx(0.6) and repetition([1]) == 0
+
+
+def test_vllm_calls_fit_trls_real_class(zoo, tmp_path, monkeypatch):
+    """vLLM cannot run here. The real constructor runs, and the other calls are held to the real signatures."""
+    real = vllm.VLLMGeneration
+    generate, sync = (create_autospec(getattr(real, name)) for name in ("generate", "sync_weights"))
+    generate.side_effect = lambda self, prompts, **_: (prompts, [[7, 8, 2]] * len(prompts), None, None, None)
+    for name, value in {"generate": generate, "sync_weights": sync, "_init_vllm": lambda self: None}.items():
+        monkeypatch.setattr(real, name, value)
+    options = {
+        "use_vllm": True,
+        "vllm_mode": "server",
+        "vllm_server_host": "127.0.0.1",
+        "gradient_accumulation_steps": 2,
+    }
+    trainer = tiny.gkd(zoo, tmp_path, "teacher", "student", lmbda=1.0, max_steps=2, **options)
+    trainer.train()
+    engine = trainer._vllm.engine
+    assert generate.call_count == sync.call_count == 2 and tiny.logged(trainer, "completion_length") == [3, 3]
+    assert (engine.mode, engine.temperature, engine.max_completion_length) == ("server", 0.9, 6)
+    assert min(engine.generation_kwargs["logit_bias"]) == tiny.VOCAB and engine.generation_kwargs["stop_token_ids"] == [
+        2
+    ]
