@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -80,12 +80,12 @@ def together() -> Iterator[None]:
         failure = error
     if not any_rank(failure is not None):
         return
-    kind = type(failure) if type(failure).__module__ == "builtins" else RuntimeError
+    kind: Any = type(failure) if type(failure).__module__ == "builtins" else RuntimeError
     reports = gathered([(kind, f"{failure} (on rank {rank()})")] if failure else [])
     if failure:
         raise failure
     kind, message = reports[0]
-    raise (RuntimeError if issubclass(kind, UnicodeError) else kind)(message)  # type: ignore[misc]
+    raise (RuntimeError if issubclass(kind, UnicodeError) else kind)(message)
 
 
 def main_first(work: Callable[[], T]) -> T:
@@ -112,7 +112,7 @@ def full_shape(parameter: Tensor) -> torch.Size:
 def full_tensor(parameter: Tensor) -> Tensor:
     """The whole of a parameter that ZeRO-3 or FSDP2 may have sharded."""
     if isinstance(parameter, DTensor):
-        return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
+        return cast(DTensor, parameter.detach().to(parameter.device_mesh.device_type)).full_tensor()
     if hasattr(parameter, "ds_id"):
         with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
             return parameter.data  # DeepSpeed lets go of this memory afterwards, but does not free it.

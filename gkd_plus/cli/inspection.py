@@ -53,9 +53,8 @@ def _show_split(plan: Plan, dataset: Dataset, split: str, rows: int) -> int:
         lengths["supervised"].append(np.bincount(owners, minlength=len(part)))
     counts = count_rows(prepared)
     print(f"\n{split} set. Format: {', '.join(f'{name} ({count:,} rows)' for name, count in formats.most_common())}")
-    print(
-        f"{counts['cut_prompt']:,} prompts cut, {counts['cut_answer']:,} answers cut, {len(dataset) - len(prepared):,} rows dropped."
-    )
+    dropped = len(dataset) - len(prepared)
+    print(f"{counts['cut_prompt']:,} prompts cut, {counts['cut_answer']:,} answers cut, {dropped:,} rows dropped.")
     joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
     points = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))

@@ -91,11 +91,11 @@ class _Shared(argparse.Namespace):
 
 
 class TrlParser(trl.TrlParser):
-    """Reads `--config FILE.yaml`, then the command line, which overrides it. An unknown name is an error with a hint."""
+    """Reads `--config FILE.yaml`, then the command line, which overrides it. Unknown names are errors with a hint."""
 
     def __init__(self, dataclass_types: Any = None, **kwargs: Any) -> None:
         # `trust_remote_code` belongs to both `ModelConfig` and the training config.
-        super().__init__(dataclass_types, **{"conflict_handler": "resolve"} | kwargs)
+        super().__init__(dataclass_types, **{"conflict_handler": "resolve", "allow_abbrev": False} | kwargs)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         return super().parse_known_args(args, _Shared() if namespace is None else namespace)

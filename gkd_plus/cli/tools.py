@@ -36,9 +36,8 @@ def cache(recipe: Recipe) -> None:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
         size = sum((folder / name).stat().st_size for name in manifest["shards"])
         head = (folder / cache_format.HEAD).stat().st_size
-        print(
-            f"{folder}: {tokens:,} tokens at {size / max(tokens, 1):,.0f} bytes per token, and a head of {head / 2**20:,.1f} MiB."
-        )
+        each = size / max(tokens, 1)
+        print(f"{folder}: {tokens:,} tokens at {each:,.0f} bytes per token, and a head of {head / 2**20:,.1f} MiB.")
 
 
 def evaluate(recipe: Recipe, student: str | None) -> None:

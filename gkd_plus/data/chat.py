@@ -23,6 +23,7 @@ PLAIN_TEMPLATE = (
 )
 _MARK = re.compile(r"GKD7Q([AB])(\d+)Q7DKG")
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"  # How control tokens are spelled.
+_HEADER = re.compile(rf"(?:{_TAG})(?:assistant|model)(?:{_TAG})?\s*$")
 
 
 class Chat:
@@ -45,9 +46,12 @@ class Chat:
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         try:
             options = self.kwargs | {"tokenize": False, "add_generation_prompt": prompt}
-            return self.tokenizer.apply_chat_template(messages, **options)
+            text = self.tokenizer.apply_chat_template(messages, **options)
         except (TemplateError, TypeError) as error:
             raise RowError(f"the chat template refuses it ({error}). Change the row or `chat_template_path`.") from None
+        # A few templates add the generation prompt whether it is asked for or not.
+        header = None if prompt else _HEADER.search(text[-100:])
+        return text.removesuffix(header[0]) if header and self.prompt.endswith(header[0]) else text
 
     def answer_spans(self, last_only: bool) -> list[Span]:
         """Character spans of `text`, from just after each generation prompt through the end of that turn."""

@@ -94,7 +94,7 @@ class CausalLayout:
     def model_inputs(self, batch: Batch, as_given: bool = False) -> tuple[Batch, Tensor]:
         """The models' keyword arguments, and the targets laid out like their hidden states.
 
-        `batch` must come from `self.batch`, unless `as_given` asks for outputs that line up with it however it is padded.
+        `batch` must come from `self.batch`, unless `as_given` asks for outputs that line up with its own padding.
         """
         targets = self.targets(batch)
         if not self.is_plain(batch):

@@ -21,8 +21,8 @@ class Budget:
     def __post_init__(self) -> None:
         if self.length < 2 or (self.prompt is not None and not 0 < self.prompt < self.length):
             raise ValueError(
-                f"`max_prompt_length` ({self.prompt}) must be positive and leave room for an answer inside `max_length` "
-                f"and both models' positions ({self.total}). Lower the first or raise the second."
+                f"`max_prompt_length` ({self.prompt}) must be positive and leave room for an answer inside "
+                f"`max_length` and both models' positions ({self.total}). Lower the first or raise the second."
             )
 
     @property

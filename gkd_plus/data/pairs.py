@@ -16,7 +16,7 @@ _NAMES = {"question": ("question", "query", "anchor"), "answer": ("answer", "pos
 _FEATURES = Features({"question": Value("string"), "answer": Value("string"), "negatives": List(Value("string"))})
 
 
-def prepare_pairs(dataset: Any, split: str, columns: Mapping[str, str] | None) -> Any:
+def prepare_pairs(dataset: Any, split: str, columns: Any) -> Any:
     if dataset is None or dataset.features == _FEATURES and not columns:
         return dataset
 

@@ -47,7 +47,7 @@ def prepare_dataset(
     options = {"batched": True, "batch_size": 256, "with_indices": True, "features": FEATURES}
 
     def stream() -> IterableDataset:
-        first = next(iter(dataset), {})
+        first: dict = next(iter(dataset), {})
         prepared = dataset.map(encode, remove_columns=dataset.column_names or list(first), **options).filter(_kept)
         if next(iter(prepared), None) is None:
             raise ValueError(f"The {split} set has no usable row.")

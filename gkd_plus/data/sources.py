@@ -7,10 +7,10 @@ from datasets import Dataset, DatasetDict, IterableDataset
 
 from .files import SUFFIXES, read_file
 
-AnyDataset = Dataset | IterableDataset
 
-
-def load_source(name: str, split: str, config: str | None = None, streaming: bool = False) -> AnyDataset | None:
+def load_source(
+    name: str, split: str, config: str | None = None, streaming: bool = False
+) -> Dataset | IterableDataset | None:
     """A file, a folder from `save_to_disk`, or whatever `load_dataset` accepts. None if it has no such split.
 
     A file, like a saved `Dataset`, has no splits and is returned whole.

@@ -15,7 +15,7 @@ _TRL_COLUMNS = {"input_ids", "messages", "conversations", "prompt", "image", "im
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32")), "chat_template_kwargs": Json()}
 
 
-def to_trl_format(dataset: Any, split: str, columns: Mapping[str, str] | None, text_field: str) -> Any:
+def to_trl_format(dataset: Any, split: str, columns: Any, text_field: str) -> Any:
     """A data set that TRL can read is returned as it is."""
     first = next(iter(dataset), None) if isinstance(dataset, Dataset | IterableDataset) else None
     if first is None or "input_ids" in first or (not columns and set(first) & {*_TRL_COLUMNS, text_field}):

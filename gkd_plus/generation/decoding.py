@@ -5,12 +5,13 @@ cache, has no encoder-decoder support and cannot keep sharded ranks in step.
 """
 
 import inspect
+import math
 from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -39,11 +40,17 @@ def can_decode(model: Any) -> bool:
     )
 
 
+def cache_for_generate(model: Any) -> dict[str, Any]:
+    """`generate` sizes a T5's cache by its encoder, and so fails when the decoder is deeper."""
+    deeper = getattr(model.config, "num_decoder_layers", 0) > getattr(model.config, "num_layers", math.inf)
+    return {"cache": EncoderDecoderCache(DynamicCache(), DynamicCache())} if deeper else {}
+
+
 class _RoomyLayer(DynamicLayer):
     """Appends into spare room, where `DynamicLayer` copies the whole cache for every token."""
 
     def __init__(self, filled: DynamicLayer) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(filled.__dict__)
         self.room: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from .._compat import shadowed
 from ..data.layouts import padded_with_mask
 from ..distributed import any_rank, gathered, is_sharded
 from ..models.replica import inference
-from .decoding import CausalDecoding, Seq2SeqDecoding, can_decode
+from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode
 
 Ids = list[list[int]]
 # What the fast loop understands. Any other setting is left to `generate`.
@@ -143,6 +143,6 @@ def _generate(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: b
             _, _, labels = sampling.custom(model, {"prompts": ids, "prompt_attention_mask": mask}, config)
             return [row[row >= 0].tolist() for row in labels]
         restrict = LogitsProcessorList([lambda _, scores: sampling.restrict(scores)])
-        inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": restrict}
+        inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": restrict} | cache_for_generate(model)
         sequences = model.generate(**inputs, generation_config=config, synced_gpus=synced)
     return [sampling.until_stop(row) for row in sequences[:, ids.shape[1] if causal else 1 :].tolist()]

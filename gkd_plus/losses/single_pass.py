@@ -109,7 +109,7 @@ class _SinglePass(torch.autograd.Function):
                 stats[rows] = row_part(loss, block, target, *ce)  # `block` now holds the gradient.
                 if grads[0] is not None and student.weight is None:
                     grads[0][rows, :vocab] = block
-                elif grads[0] is not None:
+                elif grads[0] is not None and student.weight is not None:
                     grads[0][rows] = project_back(block, student.weight)
                 if grads[1] is not None:
                     add_product(grads[1][:vocab], block.T, student.hidden[rows])

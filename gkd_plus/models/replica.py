@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.pytorch_utils import Conv1D
 
 from ..distributed import full_tensor, is_sharded, reshard
+from .packed import for_few_rows
 
 
 @contextmanager
@@ -51,9 +52,11 @@ def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype 
             parameters[id(parameter)] = deepcopy(own) if writable else own
         return parameters[id(parameter)]
 
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+
     def clone(module: Any) -> nn.Module:
         if not writable and _foldable(module):
-            return _folded(module, linear_dtype)
+            return for_few_rows(_folded(module, linear_dtype))
         kind = next(c for c in type(module).__mro__ if not issubclass(c, FSDPModule))
         copy: Any = object.__new__(kind)
         state = vars(copy)
@@ -71,7 +74,7 @@ def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype 
         state["_modules"] = {name: None if m is None else clone(m) for name, m in module._modules.items()}
         if kind is nn.Linear and linear_dtype is not None:
             copy.weight = nn.Parameter(copy.weight.to(linear_dtype), False)
-        return copy
+        return for_few_rows(copy) if module is head and kind is nn.Linear and not writable else copy
 
     return clone(model)
 
@@ -93,7 +96,7 @@ def _folded(layer: Any, dtype: torch.dtype | None) -> nn.Linear:
         if name in layer.lora_A:
             down, up = (full_tensor(part[name].weight).float() for part in (layer.lora_A, layer.lora_B))
             folded = torch.addmm(folded, up, down, alpha=layer.scaling[name])
-    linear = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    linear: Any = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(folded.to(dtype or weight.dtype), False)
     linear.bias = None if base.bias is None else nn.Parameter(full_tensor(base.bias), False)
     return linear

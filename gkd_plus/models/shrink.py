@@ -1,6 +1,7 @@
 """Makes a student from chosen layers of a teacher."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,10 @@ def shrink_model(teacher: Any, layers: int | Sequence[int], encoder_layers: int 
         for field in ("layer_types", "mlp_layer_types", "no_rope_layers"):
             if len(per_layer := getattr(owner, field, None) or ()) == sizes[stack] and stack == "layers":
                 setattr(owner, field, [per_layer[i] for i in chosen[stack]])
+    if hasattr(config, "num_decoder_layers") and len(chosen["layers"]) > len(chosen["encoder_layers"]):
+        warnings.warn(
+            "transformers' own `generate` fails on a T5 whose decoder is deeper than its encoder.", stacklevel=2
+        )
     setattr(config, LAYER_MAP, {"format_version": 1, **chosen})
     config.name_or_path = ""  # It is no longer that checkpoint, and must not be taken for it.
 

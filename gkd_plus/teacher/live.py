@@ -23,6 +23,8 @@ from ..models.replica import inference
 class AdapterOff(nn.Module):
     """A LoRA student's base model, without a second copy of it."""
 
+    student: Any
+
     def __init__(self, student: Any) -> None:
         super().__init__()
         self.config = student.config

@@ -108,7 +108,7 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
             raise ValueError("AdaptorTrainer does not support a sharded student. Launch it with DDP.")
         if args.saves_per_epoch and not hasattr(train_dataset, "__len__"):
             raise ValueError("A stream has no epochs to divide. Use `save_steps` instead of `saves_per_epoch`.")
-        example = next(iter(train_dataset if train_dataset is not None else ()), {})
+        example: Any = next(iter(train_dataset if train_dataset is not None else ()), {})
         if data_collator is None and not isinstance(example, Mapping):
             data_collator = default_collate
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, **kwargs)
@@ -169,7 +169,7 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> tuple:
         with torch.no_grad(), self.compute_loss_context_manager():
             loss, found = self.compute_loss(model, inputs, return_outputs=True)
-        parts = [() if prediction_loss_only else found.get(key, ()) for key in ("logits", "labels")]
+        parts: list[Any] = [() if prediction_loss_only else found.get(key, ()) for key in ("logits", "labels")]
         return loss, *(part[0] if len(part) == 1 else tuple(part) or None for part in parts)
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..distributed import note, reshard, together
-from ..models.projections import load_projections, save_projections
+from ..models.projections import PREFIX, load_projections, save_projections
 
 
 def _is_whole(checkpoint: Path) -> bool:
@@ -83,3 +83,7 @@ class SafeCheckpoints:
         super()._load_from_checkpoint(resume_from_checkpoint, *args)  # type: ignore[misc]
         if not self.is_fsdp_enabled:
             load_projections(self.model, resume_from_checkpoint)
+
+    def _issue_warnings_after_load(self, result: Any) -> None:
+        missing = [key for key in result.missing_keys if not key.startswith(PREFIX)]  # Those have their own file.
+        super()._issue_warnings_after_load(result._replace(missing_keys=missing))  # type: ignore[misc]

@@ -60,7 +60,7 @@ class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SentenceTransformer
         check_columns(self.dataset_columns, PAIR_COLUMNS)
 
 
-def _load(model: Any, kwargs: dict[str, Any] | None, args: EmbeddingConfig) -> Any:
+def _load(model: Any, kwargs: Any, args: EmbeddingConfig) -> Any:
     if isinstance(model, str | Path):
         kwargs = loading_kwargs(kwargs, args.trust_remote_code)
         options = {key: kwargs.pop(key) for key in ("revision", "trust_remote_code", "token") if key in kwargs}
@@ -169,7 +169,8 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
         teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
         if student_is_sharded(args) or args.prompts:
             raise ValueError(
-                "EmbeddingTrainer supports neither a sharded student nor `prompts`. Use DDP, and put prompts in `dataset_columns` templates."
+                "EmbeddingTrainer supports neither a sharded student nor `prompts`. Use DDP, and put prompts in "
+                "`dataset_columns` templates."
             )
         if not args.ce_weight and (teacher is None or not args.distill_weight):
             raise ValueError(

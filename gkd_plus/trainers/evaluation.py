@@ -22,9 +22,8 @@ class EvaluatingDistiller(Distiller):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        loop = partial(
-            super().evaluation_loop, dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )  # type: ignore[misc]
+        inherited = super().evaluation_loop  # type: ignore[misc]
+        loop = partial(inherited, dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if self._objective is None:
             return loop()
         self._eval_tally = Tally()

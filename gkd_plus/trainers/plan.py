@@ -141,9 +141,9 @@ def _refuse_unsupported(args: Any, teacher: Any, seq2seq: bool) -> None:
         "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0` "
         "and turn `eval_generate` off, or drop `teacher_cache_dir`.": cached
         and (on_policy or args.hidden_weight or getattr(args, "eval_generate", False)),
-        "With only `ce_weight`, the student's own samples have no loss. Set `lmbda=0` or raise `distill_weight`.": on_policy
+        "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": on_policy
         and not (absent or args.distill_weight or args.hidden_weight),
-        "`label_smoothing_factor` is not supported. Set it to 0: the teacher's targets are already soft.": args.label_smoothing_factor,
+        "`label_smoothing_factor` is not supported. Set it to 0.": args.label_smoothing_factor,
         "`train_sampling_strategy='batch_rebalance'` is not supported. Leave it out: each step's rows are already "
         "grouped by length.": args.train_sampling_strategy == "batch_rebalance",
         "Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.": parallel is not None

@@ -12,6 +12,7 @@ from .._compat import shadowed
 from ..data.collator import RowCollator, pad_id
 from ..data.layouts import Batch, Seq2SeqLayout, pad
 from ..distributed import is_sharded, reshard
+from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
 from .assembly import load_student
 from .on_policy import OnPolicyDistiller
@@ -89,7 +90,7 @@ class Seq2SeqGKDTrainer(OnPolicyDistiller, Seq2SeqTrainer):
         if not ({"max_length", "max_new_tokens"} & set(options) or self.args.generation_config):
             options["max_new_tokens"] = self.generation_config.max_new_tokens
         with self.accelerator.autocast():
-            source = {key: batch[key] for key in ("input_ids", "attention_mask")}
+            source = {key: batch[key] for key in ("input_ids", "attention_mask")} | cache_for_generate(student)
             sequences = student.generate(**source, **options | {"use_cache": True, "synced_gpus": is_sharded(student)})
         reshard(student)
         # What follows a row's end depends on its neighbours, so it is cut. The start token can be an EOS, as in BART.

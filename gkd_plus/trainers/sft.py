@@ -32,7 +32,7 @@ class SFTConfig(TokenOptions, trl.SFTConfig):
 
 
 class SFTTrainer(EvaluatingDistiller, trl.SFTTrainer):
-    """`trl.SFTTrainer`, with its arguments and data pipeline, plus `teacher_model`. With no teacher it trains as TRL's."""
+    """`trl.SFTTrainer`, with its arguments and data pipeline, plus `teacher_model`. Without one it is TRL's."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from gkd_plus.models.replica import replica
 from tests import tiny
 
 PROMPTS = [[9, 8, 7, *range(20, 20 + n)] for n in (5, 0, 9, 2, 1)]
-STOPS = list(range(2, tiny.VOCAB, 9))
+STOPS = list(range(2, tiny.VOCAB, 5))
 
 
 def settings(config=None, **options):

@@ -88,6 +88,7 @@ def test_hidden_loss_uses_the_recorded_layers_and_masks_padding(zoo, tmp_path, k
 @each_model
 def test_on_policy_lora_trains_projections_and_exports_without_them(zoo, tmp_path, name):
     options = {"lmbda": 0.5, "seq_kd": True, "hidden_weight": 0.1, "max_steps": 4, "activation_checkpointing": True}
+    options["max_grad_norm"] = 1.0  # T5's states are large, and unclipped SGD on their squared error diverges.
     trainer = build(
         zoo,
         tmp_path,

@@ -1,4 +1,5 @@
 import pytest
+import torch
 import trl
 from datasets import Dataset
 from torch.testing import assert_close
@@ -19,6 +20,10 @@ def trained(zoo, folder, data, teacher=None, model="student", **options):
     return trainer
 
 
+def outcome(trainer):
+    return weights(trainer.model), torch.tensor(logged(trainer, "loss"))
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"packing": True, "max_length": 64}, {"padding_free": True, "max_length": None}]
 )
@@ -29,7 +34,7 @@ def test_cross_entropy_alone_gives_trls_weights(zoo, tmp_path, options, teacher)
     )
     theirs.train()
     ours = trained(zoo, tmp_path, chats(16), teacher, distill_weight=0.0, **options)
-    assert_close((weights(ours.model), logged(ours, "loss")), (weights(theirs.model), logged(theirs, "loss")))
+    assert_close(outcome(ours), outcome(theirs))
 
 
 def test_a_mixture_of_experts_keeps_its_balancing_loss(zoo, tmp_path):
@@ -38,7 +43,7 @@ def test_a_mixture_of_experts_keeps_its_balancing_loss(zoo, tmp_path):
         trained(zoo, tmp_path, chats(4), teacher, tiny.model("mixtral"), **options)
         for teacher in (None, "tied_teacher")
     ]
-    assert_close(*((weights(run.model), logged(run, "loss")) for run in runs))
+    assert_close(*map(outcome, runs))
 
 
 @pytest.mark.parametrize("packing", [False, True])
