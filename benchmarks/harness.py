@@ -23,7 +23,8 @@ def hardware() -> str:
     if CUDA:
         return torch.cuda.get_device_name()
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads, no GPU"
+    name = f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{name}, {torch.get_num_threads()} threads, no GPU"
 
 
 def memory(field: str) -> float:

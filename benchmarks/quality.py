@@ -58,11 +58,12 @@ def run(name: str, args: argparse.Namespace, done: dict[str, Any]) -> dict[str, 
     folder, tokenizer = args.output_dir / name.replace(" ", "_"), AutoTokenizer.from_pretrained(args.teacher)
     shared = {
         "use_cpu": not CUDA,
-        "bf16": True,
+        "bf16": CUDA,
         "report_to": "none",
         "save_strategy": "no",
         "max_new_tokens": args.new_tokens,
     }
+    shared["teacher_model_init_kwargs"] = {"dtype": "bfloat16" if CUDA else "float32"}
     common = {"teacher_model": args.teacher, "processing_class": tokenizer}
     model, result = args.teacher if name == "teacher" else STUDENT, {}
     if (method := METHODS[name]) is not None:
@@ -126,7 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("test", type=Path)
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--new_tokens", type=int, default=64)
     parser.add_argument("--longest", type=int, default=192, help="the most tokens in a training row or a test prompt")
     args = parser.parse_args()
