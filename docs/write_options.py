@@ -1,0 +1,46 @@
+"""Writes options.md from the configs' own fields."""
+
+from dataclasses import MISSING, fields
+from pathlib import Path
+
+import gkd_plus
+from gkd_plus.trainers import options
+
+PAGE = Path(__file__).with_name("options.md")
+OPENING = """# Options
+
+Each is an argument of a config, a recipe key and a flag. A config also has all the options of the class that it extends,
+and `gkd-plus JOB --help` lists those too. Recipes add TRL's `ScriptArguments`, `ModelConfig` and `DatasetMixtureConfig`.
+"""
+CONFIGS = ("GKDConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
+GROUPS = {
+    "Divergence": options.DivergenceOptions,
+    "Teacher": options.TeacherNameOptions,
+    "Hidden states": options.HiddenOptions,
+    "Language models": options.TokenOptions,
+    "Sampling": options.GenerationOptions,
+    "vLLM": options.VllmOptions,
+}
+
+
+def table(owner: type) -> str:
+    """The options that `owner` itself declares."""
+    rows = ["| Option | Default | Meaning |", "|---|---|---|"]
+    for field in fields(owner):
+        if field.name in owner.__annotations__ and field.default is not MISSING:
+            rows.append(f"| `{field.name}` | `{field.default}` | {field.metadata['help']} |")
+    return "\n".join(rows)
+
+
+def page() -> str:
+    parts = [OPENING.rstrip()]
+    for title, group in GROUPS.items():
+        users = [f"`{name}`" for name in CONFIGS if issubclass(getattr(gkd_plus, name), group)]
+        parts += [f"## {title}", f"In {', '.join(users)}.", table(group)]
+    for name in (*CONFIGS, "ScriptArguments", "ModelConfig"):
+        parts += [f"## Only in `{name}`", table(getattr(gkd_plus, name))]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,120 @@
+"""Runs the manual's snippets in a folder where the hub's names lead to tiny models and data."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+
+from gkd_plus import AlignmentCollator
+from gkd_plus.cli.main import run
+from tests import tiny
+from tests.ranks.launch import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = {
+    "Qwen/Qwen2.5-0.5B-Instruct": "student",
+    "Qwen/Qwen2.5-1.5B-Instruct": "teacher",
+    "Qwen/Qwen2.5-32B-Instruct": "tied_teacher",
+    "HuggingFaceTB/SmolLM2-135M": "student",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "teacher",
+    "google/flan-t5-small": "t5_deep",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert_teacher",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda p: p.name)
+
+
+@pytest.fixture
+def workplace(zoo, tmp_path, monkeypatch):
+    for name, folder in MODELS.items():
+        if folder == "t5_deep":
+            shutil.copytree(zoo / "t5", tmp_path / name)
+            tiny.model("t5", layers=8).save_pretrained(tmp_path / name)
+        else:
+            shutil.copytree(zoo / folder, tmp_path / name)
+    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    tiny.chats(8).to_parquet(tmp_path / "trl-lib/Capybara/train.parquet")
+    rows = Dataset.from_list([{"context": f"{q} {a}", "question": q, "answer": a} for q, a in tiny.pairs(16)])
+    for split in ("train", "test"):
+        rows.to_json(tmp_path / f"data/{split}.jsonl")
+    monkeypatch.chdir(tmp_path)
+
+
+@pages_with("python")
+def test_python_snippets_run(page, workplace):
+    for block in blocks(page, "python"):
+        for kind in ("GKDConfig", "SFTConfig", "EmbeddingConfig"):
+            shorter = rf"\1, max_steps=1, use_cpu={not torch.cuda.is_available()}"
+            block = re.sub(rf'({kind}\("[^"]*")', shorter, re.sub(r", max_steps=100", "", block))
+        exec(block, {})
+        saved = re.search(r'Config\("([^"]*)".*save_model\(\)', block, re.S)
+        assert saved is None or any(Path(saved[1]).glob("*.safetensors"))
+
+
+def own_command(line):
+    """The arguments of `gkd-plus` that a line comes down to on one process. None for other programs."""
+    words = shlex.split(line, comments=True)
+    if words[:2] != ["accelerate", "launch"]:
+        return words[1:] if words[:1] == ["gkd-plus"] else None
+    assert all((ROOT / word).is_file() for word in words if word.startswith(("accelerate_configs/", "recipes/")))
+    at = next(i for i, word in enumerate(words) if word == "gkd_plus" or word.endswith(".py"))
+    return words[at + 1 :] if words[at] == "gkd_plus" else [Path(words[at]).stem, *words[at + 1 :]]
+
+
+@pages_with("sh")
+def test_commands_run(page, workplace):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("python "):
+            assert (ROOT / line.split()[1]).is_file()
+        elif line.startswith("make "):
+            assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
+        elif words := own_command(line):
+            shorter = [] if words[0] in ("shrink", "report") else ["--max_steps=1"]
+            run(words + shorter + ["--max_new_tokens=4"] * bool(shorter and words[0] not in ("embedding", "sft")))
+
+
+@pages_with("yaml")
+def test_yaml_snippets_pass_inspection(page, workplace, capsys):
+    for block in blocks(page, "yaml"):
+        Path("snippet.yaml").write_text(block + ("" if "datasets:" in block else "dataset_name: data/train.jsonl\n"))
+        student, teacher = list(MODELS)[:2]
+        names = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]
+        run(["inspect", "--config", "snippet.yaml", *names])
+        assert "0 rows dropped" in capsys.readouterr().out
+
+
+def test_data_formats_read_as_described():
+    collator = AlignmentCollator(tiny.tokenizer())
+    same, *answered, unanswered = (
+        collator([json.loads(line) for line in block.splitlines()])["labels"]
+        for block in blocks(ROOT / "docs/data.md", "jsonl")
+    )
+    assert (same == same[0]).all() and (unanswered == -100).all()
+    assert all((labels != -100).any(1).all() for labels in (same, *answered))
+
+
+def test_the_options_page_is_current():
+    writer = runpy.run_path(str(ROOT / "docs/write_options.py"))
+    assert writer["PAGE"].read_text() == writer["page"](), "Run python docs/write_options.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor
