@@ -55,9 +55,8 @@ def workplace(zoo, tmp_path, monkeypatch):
 @pages_with("python")
 def test_python_snippets_run(page, workplace):
     for block in blocks(page, "python"):
-        for kind in ("GKDConfig", "SFTConfig", "EmbeddingConfig"):
-            shorter = rf"\1, max_steps=1, use_cpu={not torch.cuda.is_available()}"
-            block = re.sub(rf'({kind}\("[^"]*")', shorter, re.sub(r", max_steps=100", "", block))
+        shorter = rf"\1, max_steps=1, use_cpu={not torch.cuda.is_available()}"
+        block = re.sub(r'((?:GKD|SFT|Embedding)Config\("[^"]*")', shorter, block.replace(", max_steps=100", ""))
         exec(block, {})
         saved = re.search(r'Config\("([^"]*)".*save_model\(\)', block, re.S)
         assert saved is None or any(Path(saved[1]).glob("*.safetensors"))
