@@ -1,0 +1,23 @@
+{
+ "use_cpu": true,
+ "bf16": false,
+ "report_to": "none",
+ "disable_tqdm": true,
+ "save_strategy": "no",
+ "optim": "sgd",
+ "learning_rate": 0.01,
+ "lr_scheduler_type": "constant",
+ "max_grad_norm": 0.0,
+ "logging_steps": 1,
+ "max_steps": 1,
+ "per_device_train_batch_size": 2,
+ "model_name_or_path": "student",
+ "teacher_model_name_or_path": "teacher",
+ "max_new_tokens": 4,
+ "dataset_name": "rows.jsonl",
+ "lmbda": 0,
+ "seq_kd": true,
+ "temperature": 0,
+ "teacher_cache_dir": "cache",
+ "output_dir": "cached"
+}
