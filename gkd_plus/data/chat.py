@@ -4,6 +4,7 @@ Generation markers are not consulted: most templates lack them, and some leave o
 """
 
 import re
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
@@ -52,6 +53,16 @@ class Chat:
         # A few templates add the generation prompt whether it is asked for or not.
         header = None if prompt else _HEADER.search(text[-100:])
         return text.removesuffix(header[0]) if header and self.prompt.endswith(header[0]) else text
+
+    def loses_tools(self) -> bool:
+        """Whether the row has a tool schema or tool calls that the template leaves out."""
+        without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in self.messages]
+        for stripped in ((without_calls, self.kwargs), (self.messages, self.kwargs | {"tools": None})):
+            if stripped[0] != self.messages or stripped[1].get("tools") != self.kwargs.get("tools"):
+                with suppress(RowError):  # A template that cannot do without them does use them.
+                    if Chat(self.tokenizer, *stripped).text == self.text:
+                        return True
+        return False
 
     def answer_spans(self, last_only: bool) -> list[Span]:
         """Character spans of `text`, from just after each generation prompt through the end of that turn."""

@@ -22,6 +22,7 @@ class Encoded:
     prompt_ids: list[int] = field(default_factory=list)
     cut_prompt: bool = False
     cut_answer: bool = False
+    lost_tools: bool = False
     format: str = ""
 
 
@@ -178,7 +179,7 @@ class CausalEncoder(Encoder):
         for span in chat.answer_spans(last_only=self.loss_on == "last_turn"):
             first, past = self._token_span(chat.text, whole, span)
             labels[first:past] = whole.ids[first:past]
-        return Encoded(whole.ids, [IGNORE, *labels[1:]], prompt.ids, cut)
+        return Encoded(whole.ids, [IGNORE, *labels[1:]], prompt.ids, cut, lost_tools=chat.loses_tools())
 
     def _sequence(self, ids: list[int], labels: list[int], prompt: list[int] | None = None) -> Encoded:
         """A row without a template. Its answer is the last run of labelled tokens."""

@@ -20,6 +20,7 @@ FEATURES = Features(
         "prompt_ids": _IDS,
         "cut_prompt": Value("bool"),
         "cut_answer": Value("bool"),
+        "lost_tools": Value("bool"),
         "format": Value("string"),
     }
 )
@@ -69,6 +70,11 @@ def prepare_dataset(
             f"{split} set: {len(mapped):,} rows, {counts['cut_prompt']:,} prompts cut, "
             f"{counts['cut_answer']:,} answers cut, {counts['dropped']:,} rows dropped."
         )
+        if counts["lost_tools"]:
+            note(
+                f"The chat template leaves out the tools or tool calls of {counts['lost_tools']:,} rows, so the "
+                "student will not learn them. Set `chat_template_path` to a template that renders tools."
+            )
         return mapped.filter(_kept) if counts["dropped"] else mapped
 
     return main_first(stream if isinstance(dataset, IterableDataset) else table)
@@ -92,7 +98,7 @@ def count_rows(prepared: Dataset) -> Counter[str]:
     counts: Counter[str] = Counter()
     for table in prepared.with_format("arrow").iter(10_000):
         counts["dropped"] += pc.sum(pc.equal(pc.list_value_length(table["input_ids"]), 0)).as_py()
-        counts.update({name: pc.sum(table[name]).as_py() for name in ("cut_prompt", "cut_answer")})
+        counts.update({name: pc.sum(table[name]).as_py() for name in ("cut_prompt", "cut_answer", "lost_tools")})
     return counts
 
 

@@ -143,3 +143,15 @@ def test_cut_and_dropped_rows_are_counted(caplog):
     prepared = prepare_dataset(data, CausalEncoder(TOKENIZER, Budget(48)), "train")
     assert "4 rows, 1 prompts cut, 1 answers cut, 1 rows dropped" in caplog.text
     assert len(prepared) == 3 and prepared[1]["input_ids"][-1] != TOKENIZER.eos_token_id
+
+
+@pytest.mark.parametrize(("name", "lost"), [("smollm2", True), ("qwen3", False)])
+def test_a_template_that_drops_tools_is_reported(caplog, name, lost):
+    tool = {"type": "function", "function": {"name": "paint", "arguments": {"colour": "red"}}}
+    rows = [
+        {"messages": chat("cat", "dog"), "tools": [tool]},
+        {"messages": [*chat("cat"), {"role": "assistant", "content": "", "tool_calls": [tool]}], "tools": None},
+        {"messages": chat("cat", "dog"), "tools": None},
+    ]
+    assert list(prepare_dataset(rows, CausalEncoder(with_template(name)), "train")["lost_tools"]) == [lost, lost, False]
+    assert ("tool calls of 2 rows" in caplog.text) == lost
