@@ -13,7 +13,8 @@ from harness import CUDA, check_agreement, measured, report, run, save
 def held(parameter: Any) -> int:
     """Elements in this rank's memory: its shard, and the whole parameter while that is gathered."""
     if hasattr(parameter, "ds_tensor"):
-        return parameter.ds_tensor.numel() + parameter.numel()
+        is_view = parameter.data_ptr() == parameter.ds_tensor.data_ptr()  # On one rank, gathering copies nothing.
+        return parameter.ds_tensor.numel() + parameter.numel() * (not is_view)
     return parameter.to_local().numel() if hasattr(parameter, "to_local") else parameter.numel()
 
 

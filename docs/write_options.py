@@ -9,8 +9,9 @@ from gkd_plus.trainers import options
 PAGE = Path(__file__).with_name("options.md")
 OPENING = """# Options
 
-Each is an argument of a config, a recipe key and a flag. A config also has all the options of the class that it extends,
-and `gkd-plus JOB --help` lists those too. Recipes add TRL's `ScriptArguments`, `ModelConfig` and `DatasetMixtureConfig`.
+Each is an argument of a config, a recipe key and a flag. A config also has all the options of the class that it
+extends, and `gkd-plus JOB --help` lists those too. Recipes add TRL's `ScriptArguments`, `ModelConfig` and
+`DatasetMixtureConfig`.
 """
 CONFIGS = ("GKDConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
 GROUPS = {
