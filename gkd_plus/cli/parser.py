@@ -96,6 +96,11 @@ class TrlParser(trl.TrlParser):
     def __init__(self, dataclass_types: Any = None, **kwargs: Any) -> None:
         # `trust_remote_code` belongs to both `ModelConfig` and the training config.
         super().__init__(dataclass_types, **{"conflict_handler": "resolve", "allow_abbrev": False} | kwargs)
+        # TRL refuses a bare `--bf16`, because its default is None.
+        switches = {f.name for group in self.dataclass_types for f in fields(group) if f.type == bool | None}
+        for action in self._actions:
+            if action.dest in switches and action.nargs is None:
+                action.nargs, action.const = "?", True
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         return super().parse_known_args(args, _Shared() if namespace is None else namespace)

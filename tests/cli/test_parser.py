@@ -76,6 +76,14 @@ def test_mistakes_are_named(tmp_path, text, flags, message):
         parse(tmp_path, text, *flags)
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"), [(["--bf16"], True), (["--bf16", "--beta", "1"], True), (["--bf16", "false"], False)]
+)
+def test_a_switch_without_a_default_needs_no_value(flags, expected):
+    (args,) = TrlParser(GKDConfig).parse_args_and_config(["--use_cpu", *flags])
+    assert args.bf16 is expected
+
+
 def test_older_model_fields():
     flags = ["--torch_dtype", "bfloat16", "--trust_remote_code", "--use_cpu"]
     args, model = TrlParser((GKDConfig, ModelConfig)).parse_args_and_config(flags)
