@@ -30,6 +30,7 @@ METHODS: dict[str, dict[str, Any] | None] = {
     "mixed GKD": {"lmbda": 0.5, "beta": 0.5},
     "on-policy reverse KL": {"lmbda": 1.0, "beta": 1.0},
     "TRL mixed GKD, equal time": {"lmbda": 0.5, "beta": 0.5},
+    "mixed GKD, head trained": {"lmbda": 0.5, "beta": 0.5},
 }
 SCORES = ("divergence", "rougeL", "stop_rate", "repetition")
 
@@ -77,7 +78,8 @@ def run(name: str, args: argparse.Namespace, done: dict[str, Any]) -> dict[str, 
             "activation_checkpointing": False,
         }
         options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "logging_steps": 5}
-        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        head = ["lm_head"] if name.endswith("head trained") else None
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", modules_to_save=head, task_type="CAUSAL_LM")
         data = conversations(args.train, tokenizer, args.longest)
         trainer = library.GKDTrainer(
             model,
@@ -140,8 +142,10 @@ if __name__ == "__main__":
         done[name] = json.loads(path.read_text())
     results = {}
     for name, result in done.items():
-        rows, baseline = result["per_row"], done["supervised KD"]["per_row"]
+        rows = result["per_row"]
         results[name] = {key: value for key, value in result.items() if key != "per_row"}
         results[name] |= {score: interval(rows[score]) for score in SCORES}
-        results[name] |= {f"{s} minus supervised KD": interval(np.subtract(rows[s], baseline[s])) for s in SCORES[:2]}
+        for score in ("divergence", "rougeL", "repetition"):
+            paired = np.subtract(rows[score], done["mixed GKD"]["per_row"][score])
+            results[name][f"{score} minus mixed GKD"] = interval(paired)
     save("quality", results)
