@@ -31,6 +31,7 @@ METHODS: dict[str, dict[str, Any] | None] = {
     "on-policy reverse KL": {"lmbda": 1.0, "beta": 1.0},
     "TRL mixed GKD, equal time": {"lmbda": 0.5, "beta": 0.5},
     "mixed GKD, head trained": {"lmbda": 0.5, "beta": 0.5},
+    "mixed forward KL": {"lmbda": 0.5, "beta": 0.0},
     "mixed forward KL, head trained": {"lmbda": 0.5, "beta": 0.0},
 }
 SCORES = ("divergence", "rougeL", "stop_rate", "repetition")
