@@ -40,13 +40,17 @@ def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
             state[name] = before
 
 
+def adapter_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that PEFT has wrapped, to adapt them or to train a copy."""
+    return [module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+
+
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """PEFT's `disable_adapter` also flips `requires_grad`, which FSDP and DDP have recorded. This does not."""
     with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-                stack.enter_context(shadowed(module, "_disable_adapters", True))
+        for layer in adapter_layers(model):
+            stack.enter_context(shadowed(layer, "_disable_adapters", True))
         yield
 
 

@@ -8,7 +8,7 @@ teacher_model_init_kwargs:
 dataset_name: trl-lib/Capybara
 output_dir: runs/gkd_qlora
 
-lmbda: 1.0
+lmbda: 0.5  # 1.0 if the rows have no answers.
 beta: 0.5
 max_new_tokens: 512
 max_length: 2048

@@ -22,9 +22,14 @@ class ModelInfo:
         return self.config.get_text_config(decoder=True).vocab_size
 
     @property
-    def stop_ids(self) -> list[int]:
+    def own_stop_ids(self) -> list[int]:
+        """Without the tokenizer's EOS, since the tokenizer may be another model's."""
         eos = self.generation_config.eos_token_id
-        ids = [*([eos] if isinstance(eos, int) else eos or ()), getattr(self.tokenizer, "eos_token_id", None)]
+        return [eos] if isinstance(eos, int) else list(eos or ())
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = [*self.own_stop_ids, getattr(self.tokenizer, "eos_token_id", None)]
         return [i for i in ids if i is not None]
 
 

@@ -114,7 +114,7 @@ def _plan(args: Any, model: Any, teacher: Any, processing_class: Any, seq2seq: b
         shard = should_shard(teacher, info, teacher_kwargs, args, student_is_sharded(args))
     compatibility = check_pair(student, info)
     if not seq2seq:
-        _settle_chat_template(student.tokenizer, compatibility)
+        _settle_chat_template(student, compatibility)
     if args.hidden_weight and info is not None:
         for stack, depth in depths(student.config).items():
             layer_pairs(depth, depths(info.config)[stack], layer_maps(args)[stack])
@@ -173,9 +173,16 @@ def _apply_tokenizer_options(student: ModelInfo, args: Any) -> None:
     student.config.get_text_config().vocab_size = math.ceil(len(student.tokenizer) / 64) * 64
 
 
-def _settle_chat_template(tokenizer: Any, compatibility: Compatibility) -> None:
+def _settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> None:
+    tokenizer = student.tokenizer
     if not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
         compatibility.notes.append("Neither model has a chat template. Conversations get a plain User/Assistant one.")
-    elif (end := get_chat_template_end_of_turn_token_id(tokenizer)) not in (None, *compatibility.stop_ids):
-        compatibility.stop_ids.append(end)
+    elif (end := get_chat_template_end_of_turn_token_id(tokenizer)) not in (None, *student.own_stop_ids):
+        if end not in compatibility.stop_ids:
+            compatibility.stop_ids.append(end)
+        compatibility.notes.append(
+            f"Turns end with {tokenizer.decode([end])!r}, which is not one of the student's own stop tokens. A base "
+            "model may never learn to write it, unless you use forward KL (`beta: 0`) and train its head (with LoRA, "
+            "`lora_modules_to_save: [lm_head]`)."
+        )

@@ -45,6 +45,15 @@ def test_a_base_student_takes_the_teachers_template_and_stops_on_either_eos(zoo,
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.CHATML
 
 
+def test_a_student_that_has_yet_to_learn_the_end_of_a_turn_is_told_how(zoo, tmp_path, caplog):
+    gkd(zoo, tmp_path)
+    assert "own stop tokens" not in caplog.text
+    base = saved(tmp_path / "s", tiny.tokenizer(template=None, eos_token="</s>"), eos_token_id=4)
+    trainer = gkd(zoo, tmp_path, base, trainer={"processing_class": tiny.tokenizer()})
+    assert "'<|im_end|>', which is not one of the student's own stop tokens" in caplog.text
+    assert trainer.generation_config.eos_token_id == [4, 2]
+
+
 def test_a_different_template_warns_and_can_be_adopted(zoo, tmp_path, caplog):
     student = saved(tmp_path / "s", tiny.tokenizer(template="[old]" + tiny.CHATML))
     gkd(zoo, tmp_path, student)

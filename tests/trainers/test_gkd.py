@@ -130,11 +130,20 @@ def test_teacher_named_in_the_config_loads_in_its_own_dtype(zoo, tmp_path, kwarg
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": ["q_proj", "lm_head"]}, {"use_dora": True}],
-    ids=["lora", "saved head", "lora on the head", "dora"],
+    [
+        pytest.param({}, id="lora"),
+        pytest.param({"modules_to_save": ["lm_head"]}, id="saved head"),
+        pytest.param({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, id="saved embeddings"),
+        pytest.param({"target_modules": ["q_proj", "lm_head"]}, id="lora on the head"),
+        pytest.param({"target_modules": ["q_proj", "embed_tokens"]}, id="lora on the embeddings"),
+        pytest.param({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, id="tied lora"),
+        pytest.param({"trainable_token_indices": [2]}, id="one token"),
+        pytest.param({"use_dora": True}, id="dora"),
+    ],
 )
-def test_ready_peft_model_trains_and_loads_with_plain_peft(zoo, tmp_path, options):
-    student = get_peft_model(AutoModelForCausalLM.from_pretrained(zoo / "student"), tiny.lora(**options))
+@pytest.mark.parametrize("base", ["student", "tied"])
+def test_ready_peft_model_trains_and_loads_with_plain_peft(zoo, tmp_path, base, options):
+    student = get_peft_model(AutoModelForCausalLM.from_pretrained(zoo / base), tiny.lora(**options))
     trainer = gkd(zoo, tmp_path, student, lmbda=0.5, max_steps=3, save_merged_model=True)
     batch = trainer.data_collator(list(chats(3)))
     expected = reference.causal_loss(student, trainer.teacher_model, batch)

@@ -137,3 +137,17 @@ def test_several_gpus_in_one_process_name_the_launch_command(zoo, tmp_path):
     args._n_gpu = 2
     with pytest.raises(ValueError, match="accelerate launch --multi_gpu --num_processes 2"):
         Seq2SeqGKDTrainer(str(zoo / "t5"), args, train_dataset=TEXT)
+
+
+@each_model
+@pytest.mark.parametrize("head", [{}, {"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_the_merged_model_equals_the_adapted_one(zoo, tmp_path, name, head):
+    lora = tiny.lora(task_type="SEQ_2_SEQ_LM", **head)
+    trainer = build(zoo, tmp_path, name, trainer={"peft_config": lora}, save_merged_model=True)
+    trainer.train()
+    trainer.save_model()
+    rows, collator = tokenized(zoo, name)
+    batch = collator(list(rows))
+    merged, loading = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
+    assert not any(loading.values())
+    assert_close(merged(**batch).logits, trainer.model.eval()(**batch).logits, rtol=1e-4, atol=1e-4)
