@@ -17,9 +17,10 @@ from ..distributed import rank, summed, together, world_size
 from ..generation.sampling import Ids, Sampling
 from ..models.hidden import HiddenMatch
 from ..models.projections import join_optimizer
+from ..models.tying import untie_replaced_layers
 from ..teacher.cache import CachedTeacher
 from .assembly import build_teacher
-from .guards import stop_unless_finite
+from .guards import stop_unless_finite, uses_fsdp
 from .objective import Objective, Weights
 from .plan import Plan, layer_maps
 from .saving import StudentSaving
@@ -41,6 +42,8 @@ class Distiller(StudentSaving):
         self.loss_is_scaled_for_ga = True
         self.beta = args.beta
         self.model.generation_config.eos_token_id = plan.compatibility.stop_ids or None
+        if uses_fsdp(args):
+            untie_replaced_layers(self.model)
         teacher = self._teacher = build_teacher(plan, self.model, layout, self.accelerator)
         self.teacher_model = teacher and teacher.model
         for model in filter(None, (self.model, self.teacher_model)):

@@ -1,7 +1,5 @@
 """Exports the student."""
 
-import copy
-from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,23 +7,11 @@ from typing import Any
 from peft import PeftModel
 from torch.distributed.fsdp import StateDictType
 
-from .._compat import adapter_layers, shadowed
+from .._compat import shadowed
 from ..distributed import reshard, together
 from ..models.replica import replica
+from ..models.tying import merged
 from .checkpoints import SafeCheckpoints
-
-
-def _merged(model: Any) -> Any:
-    """Uses `model` up. An adapter on one of two tied layers must not be merged into the other as well."""
-    base = model.get_base_model()
-    base.config = copy.deepcopy(base.config)  # PEFT records in it that the layers are no longer tied.
-    uses = Counter(id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False))
-    adapted = {id(parameter) for layer in adapter_layers(base) for parameter in layer.parameters()}
-    for module in base.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if uses[id(parameter)] > 1 and id(parameter) in adapted:
-                setattr(module, name, copy.deepcopy(parameter))
-    return model.merge_and_unload(safe_merge=True)
 
 
 class StudentSaving(SafeCheckpoints):
@@ -43,7 +29,7 @@ class StudentSaving(SafeCheckpoints):
             whole = replica(model, writable=True)
             with together():
                 if write:
-                    _merged(whole).save_pretrained(Path(folder, "merged"))
+                    merged(whole).save_pretrained(Path(folder, "merged"))
                     self.processing_class.save_pretrained(Path(folder, "merged"))
         self.accelerator.wait_for_everyone()
 

@@ -127,6 +127,11 @@ def lora_untied_on_policy(at):
     return outcome(at.gkd(trainer=at.lora(modules_to_save=["lm_head"]), teacher_sharding="replicate", **options))
 
 
+def lora_with_a_trained_copy_of_a_tied_head(at):
+    options = {"lmbda": 0.5, "beta": 0.0, "temperature": 0.0, "gradient_accumulation_steps": 2}
+    return outcome(at.gkd("tied", trainer=at.lora(modules_to_save=["lm_head"]), **options))
+
+
 def sampling_while_sharded(at):
     options = {"lmbda": 0.5, "seq_kd": True, "temperature": 0.0, "ds3_gather_for_generation": False}
     trainer = at.gkd(teacher_sharding="shard", generation_batch_size=3, gradient_accumulation_steps=2, **options)
@@ -323,6 +328,7 @@ EQUAL = [
     full_tied_with_hidden_states,
     lora_tied_with_offloaded_teacher,
     lora_untied_on_policy,
+    lora_with_a_trained_copy_of_a_tied_head,
     sampling_while_sharded,
     own_base_as_teacher,
     loaded_teacher_and_lora_on_the_head,
