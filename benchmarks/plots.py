@@ -29,8 +29,8 @@ def performance() -> None:
 
 def quality() -> None:
     found = results("quality")
-    titles = {"divergence": "JSD from the teacher (lower is better)", "rougeL": "ROUGE-L (higher is better)"}
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained", sharey=True)
+    titles = {"divergence": "JSD (lower is better)", "rougeL": "ROUGE-L (higher)", "repetition": "Repetition (lower)"}
+    figure, axes = plt.subplots(1, 3, figsize=(10, 3.6), layout="constrained", sharey=True)
     for axis, (score, title) in zip(axes, titles.items(), strict=True):
         for name, result in found.items():
             mean, low, high = result[score]
@@ -38,6 +38,7 @@ def quality() -> None:
                 mean, name, xerr=[[mean - low], [high - mean]], fmt="o", color=OURS if "steps" in result else OTHERS
             )
         axis.set_title(title)
+        axis.grid(axis="y", alpha=0.3)
     axes[0].invert_yaxis()
     figure.savefig(DOCS / "quality.png", dpi=90)
 
