@@ -1,4 +1,4 @@
-"""Separates tied weights, such as a head and its embeddings, where an adapter has made them differ."""
+"""Finds tied weights, such as a head and its embeddings, and separates them where an adapter has made them differ."""
 
 from collections import Counter
 from copy import deepcopy
@@ -10,10 +10,17 @@ from torch import nn
 from .._compat import adapter_layers
 
 
+def tied_ids(model: nn.Module) -> set[int]:
+    """The `id` of each parameter that `model` holds under more than one name."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {key for key, count in uses.items() if count > 1}
+
+
 def _untie(model: nn.Module, layers: list[nn.Module]) -> None:
     """Give its own copy to each user of a tied parameter that one of `layers` holds."""
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    tied = {id(p): p for layer in layers for p in layer.parameters() if uses[id(p)] > 1}
+    shared = tied_ids(model)
+    # Holds the originals, so that no copy can be given the id of one that has been freed.
+    tied = {id(p): p for layer in layers for p in layer.parameters() if id(p) in shared}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if id(parameter) in tied:

@@ -3,7 +3,6 @@
 A sharded teacher always uses FSDP2 on its own, whatever the student uses.
 """
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from trl.models import prepare_deepspeed
 
 from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
 from ..distributed import is_sharded, note, together, world_size
+from ..models.tying import tied_ids
 from .compatibility import ModelInfo, find_file
 
 
@@ -119,8 +119,7 @@ def _shard(model: Any, offload: bool, device: torch.device) -> nn.Module:
     stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
     units = [layer for stack in outermost for layer in stack if not isinstance(layer, nn.ModuleList | nn.ModuleDict)]
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    if uses[id(model.get_input_embeddings().weight)] == 1:
+    if id(model.get_input_embeddings().weight) not in tied_ids(model):
         units.append(model.get_input_embeddings())
     for unit in units:
         fully_shard(unit, reshard_after_forward=True, **options)
