@@ -1,27 +1,54 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet -c constraints.txt
+EXTRAS := deepspeed,embedding,quantization,tensorboard,dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-gpu test-oldest lint resolve
 
-setup: .venv/.installed
+setup: .venv/.extras
 
-# torch goes first, because DeepSpeed's build looks for it.
-.venv/.installed: pyproject.toml constraints.txt
+# All that the demo needs. Nothing in it is compiled.
+.venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[deepspeed,embedding,quantization,tensorboard,dev]"
+	$(PIP) -e .
 	touch $@
 
-demo: setup
-	$(BIN)/gkd-plus gkd --config recipes/demo.yaml
+.venv/.extras: .venv/.core
+	$(PIP) -e ".[$(EXTRAS)]"
+	touch $@
+
+# One process can use only one GPU, so the demo takes the first that is visible.
+demo: .venv/.core
+	gpus=$${CUDA_VISIBLE_DEVICES-0}; CUDA_VISIBLE_DEVICES=$${gpus%%,*} $(BIN)/gkd-plus gkd --config recipes/demo.yaml
 	$(BIN)/gkd-plus report runs/demo
 
+# These run on the CPU on every machine.
 test: setup
 	$(BIN)/pytest -q -n 2
+
+test-gpu: setup
+	GKD_PLUS_TEST_GPU=1 $(BIN)/pytest -q tests/losses/test_triton.py
+	$(BIN)/gkd-plus check
+
+# The core tests, on the lowest version of each dependency that pyproject.toml allows.
+test-oldest: setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct -r pyproject.toml \
+		--extra deepspeed --extra embedding --extra quantization
+	$(BIN)/uv pip install --quiet --python .venv-oldest pytest pytest-xdist hypothesis
+	.venv-oldest/bin/pytest -q -n 2 tests --ignore tests/test_docs.py --ignore tests/losses/test_triton.py
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Resolves what other machines would install, from the package index alone. vLLM pins its own torch and transformers.
+RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --no-config --python-version 3.11
+resolve: setup
+	$(RESOLVE) --python-platform x86_64-manylinux_2_28 -c constraints.txt --extra $(EXTRAS) | grep '^nvidia-cudnn'
+	$(RESOLVE) --python-platform x86_64-manylinux_2_35 --all-extras | grep '^vllm=='
+	MACOSX_DEPLOYMENT_TARGET=14.0 $(RESOLVE) --python-platform aarch64-apple-darwin -c constraints.txt --all-extras \
+		--only-binary :all: --no-binary rouge-score | grep '^torch=='

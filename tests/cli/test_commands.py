@@ -11,7 +11,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from gkd_plus.cli.main import main, run
 from tests import reference, tiny
-from tests.ranks.launch import ROOT, accelerate, python
+from tests.ranks.launch import ROOT, accelerate, needs_deepspeed, python
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def trained_adapter(folder):
 @pytest.mark.parametrize(
     ("config", "entry", "extra"),
     [
-        ("zero3", [ROOT / "recipes/gkd.py"], {}),
+        pytest.param("zero3", [ROOT / "recipes/gkd.py"], {}, marks=needs_deepspeed),
         ("ddp", ["-m", "gkd_plus", "gkd"], {"teacher_sharding": "shard"}),
     ],
 )
@@ -78,6 +78,7 @@ trainer.save_model(args.output_dir)
 """
 
 
+@needs_deepspeed
 def test_a_script_for_trl_0_23_runs_on_zero3(tmp_path, flags):
     (tmp_path / "old.py").write_text(OLD_SCRIPT)
     options = {"use_peft": True, "torch_dtype": "bfloat16", "max_new_tokens": 4, "learning_rate": 0.01}

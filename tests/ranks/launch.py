@@ -1,10 +1,17 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+needs_deepspeed = pytest.mark.skipif(
+    not (find_spec("deepspeed") and shutil.which("c++")), reason="on a CPU, DeepSpeed needs Linux and a C++ compiler"
+)
 
 
 def free_port():

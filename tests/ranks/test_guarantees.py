@@ -7,15 +7,15 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from tests.ranks import scenarios
-from tests.ranks.launch import torchrun
+from tests.ranks.launch import needs_deepspeed, torchrun
 
-CASES = [
-    pytest.param(
-        *key, scenario, id=f"{key[0]}x{key[1]}-{scenario.__name__}", marks=pytest.mark.xdist_group(f"{key[0]}x{key[1]}")
-    )
-    for key, group in scenarios.LAUNCHES.items()
-    for scenario in group
-]
+
+def case(layout, ranks, scenario):
+    marks = [pytest.mark.xdist_group(f"{layout}x{ranks}"), *[needs_deepspeed] * layout.startswith("zero")]
+    return pytest.param(layout, ranks, scenario, id=f"{layout}x{ranks}-{scenario.__name__}", marks=marks)
+
+
+CASES = [case(*key, scenario) for key, group in scenarios.LAUNCHES.items() for scenario in group]
 _launches, _references = {}, {}
 
 

@@ -159,6 +159,7 @@ def test_ready_peft_model_trains_and_loads_with_plain_peft(zoo, tmp_path, base, 
 
 
 def test_qlora_with_a_quantized_teacher(zoo, tmp_path):
+    pytest.importorskip("bitsandbytes")
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     extra = {"peft_config": tiny.lora(), "quantization_config": quantization}
     teacher_kwargs = {"quantization_config": {"load_in_4bit": True}}
