@@ -1,6 +1,7 @@
 """Every use of a private or experimental part of TRL, transformers, PEFT or bitsandbytes."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from accelerate.utils import patch_environment
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
@@ -38,6 +40,25 @@ def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
             del state[name]
         else:
             state[name] = before
+
+
+def empty_copy(module: nn.Module, keep_hooks: bool) -> nn.Module:
+    """A module like this one, in eval mode and outside FSDP, whose parameters and submodules are yet to be set."""
+    copy = object.__new__(next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)))
+    bound_to_the_original = ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module")
+    state = vars(copy)
+    for name, value in vars(module).items():
+        if isinstance(value, dict) and name.startswith("_") and "_hooks" in name and not keep_hooks:
+            state[name] = OrderedDict()
+        elif name not in bound_to_the_original:
+            state[name] = value.copy() if type(value) in (list, dict, set) else value
+    state.update(training=False, _parameters=dict.fromkeys(module._parameters), _modules=dict.fromkeys(module._modules))
+    return copy
+
+
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this lists a module under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
 
 
 def adapter_layers(model: nn.Module) -> list[nn.Module]:
@@ -98,6 +119,7 @@ def load_weights_into_shards(model: Any, name: str, kwargs: dict[str, Any], devi
         pretrained_model_name_or_path=name,
         device_map={"": device},
         dtype=model.config.dtype,
+        dtype_plan=model._get_dtype_plan(model.config.dtype),  # Layers that stay in fp32, such as an fp16 T5's `wo`.
         weight_mapping=get_model_conversion_mapping(model, kwargs.get("key_mapping"), None),
     )
     info, _ = model._load_pretrained_model(model, None, checkpoint_files(name, kwargs), config)

@@ -4,18 +4,18 @@ Generating from a copy leaves nothing to restore: the model keeps its hooks, its
 since LoRA is folded into new tensors, its exact base weights. Unsharded weights are shared, not copied.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from peft.tuners import lora
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from .._compat import empty_copy, submodules
 from ..distributed import full_tensor, is_sharded, reshard
 from .packed import for_few_rows
 
@@ -41,42 +41,39 @@ def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype 
     A `writable` copy owns its weights and keeps its LoRA layers. `linear_dtype` saves autocast a cast for every token.
     """
     reshard(model)
-    sharded = is_sharded(model)
-    parameters: dict[int, Tensor] = {}
-
-    def whole(parameter: Tensor) -> Tensor:
-        if id(parameter) not in parameters:
-            # Quantized parameters carry their scales as attributes, so they are kept as they are where possible.
-            keep = type(parameter) is not nn.Parameter and not sharded
-            own = parameter if keep else nn.Parameter(full_tensor(parameter), False)
-            parameters[id(parameter)] = deepcopy(own) if writable else own
-        return parameters[id(parameter)]
-
     head = getattr(model, "get_output_embeddings", lambda: None)()
+    return _Copier(is_sharded(model), writable, linear_dtype, head).module(model)
 
-    def clone(module: Any) -> nn.Module:
-        if not writable and _foldable(module):
-            return for_few_rows(_folded(module, linear_dtype))
-        kind = next(c for c in type(module).__mro__ if not issubclass(c, FSDPModule))
-        copy: Any = object.__new__(kind)
-        state = vars(copy)
-        state |= {name: x.copy() if type(x) in (list, dict, set) else x for name, x in vars(module).items()}
-        state["training"] = False
-        for name in ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module"):  # Bound to the original.
-            state.pop(name, None)
-        if sharded:
-            state |= {
-                name: OrderedDict()
-                for name in state
-                if name.startswith("_") and "_hooks" in name and isinstance(state[name], dict)
-            }
-        state["_parameters"] = {name: None if p is None else whole(p) for name, p in module._parameters.items()}
-        state["_modules"] = {name: None if m is None else clone(m) for name, m in module._modules.items()}
-        if kind is nn.Linear and linear_dtype is not None:
-            copy.weight = nn.Parameter(copy.weight.to(linear_dtype), False)
-        return for_few_rows(copy) if module is head and kind is nn.Linear and not writable else copy
 
-    return clone(model)
+@dataclass
+class _Copier:
+    """A class, since a recursive closure is a reference cycle, which would keep the gathered weights alive."""
+
+    sharded: bool
+    writable: bool
+    linear_dtype: torch.dtype | None
+    head: nn.Module | None
+    copies: dict[tuple[int, torch.dtype | None], nn.Parameter] = field(default_factory=dict)  # Keeps weights tied.
+
+    def module(self, module: nn.Module) -> nn.Module:
+        if not self.writable and _foldable(module):
+            return for_few_rows(_folded(module, self.linear_dtype))
+        copy = empty_copy(module, keep_hooks=not self.sharded)
+        dtype = self.linear_dtype if type(copy) is nn.Linear else None
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            setattr(copy, name, self.parameter(parameter, dtype))
+        for name, child in submodules(module).items():
+            copy.add_module(name, self.module(child))
+        return for_few_rows(copy) if module is self.head and type(copy) is nn.Linear and not self.writable else copy
+
+    def parameter(self, parameter: nn.Parameter, dtype: torch.dtype | None) -> nn.Parameter:
+        key = id(parameter), dtype
+        if key not in self.copies:
+            # A quantized parameter carries its scales as attributes, so it is kept as it is.
+            quantized = type(parameter) is not nn.Parameter and not self.sharded and dtype is None
+            whole = parameter if quantized else nn.Parameter(full_tensor(parameter).to(dtype=dtype), False)
+            self.copies[key] = deepcopy(whole) if self.writable else whole
+        return self.copies[key]
 
 
 def _foldable(module: nn.Module) -> bool:

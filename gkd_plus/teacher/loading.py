@@ -3,13 +3,17 @@
 A sharded teacher always uses FSDP2 on its own, whatever the student uses.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from accelerate import cpu_offload
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from trl.models import prepare_deepspeed
 
@@ -104,11 +108,34 @@ def _load_sharded(
             )
     model.generation_config = info.generation_config
     _shard(model, offload, device)
-    with together():
+    with _in_host_memory(model) if offload else nullcontext(), together():
         load_weights_into_shards(model, name, kwargs, torch.device("cpu") if offload else device)
     for module in model.modules():
         module._buffers.update({key: b.to(device) for key, b in module._buffers.items() if b is not None})
     return model
+
+
+@contextmanager
+def _in_host_memory(model: nn.Module) -> Iterator[None]:
+    """Loading moves each shard to its mesh's device, so a model that is offloaded loads on a mesh of CPUs."""
+    own = cast(DTensor, next(model.parameters())).device_mesh
+    _change_mesh(model, DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu", mesh_dim_names=("host",)))
+    yield
+    _change_mesh(model, own)
+
+
+def _change_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Put the shards on `mesh`, one at a time, and leave their data where it is."""
+    for parameter in cast(Iterator[DTensor], model.parameters()):
+        shard = parameter.detach()
+        local = cast(DTensor, shard).to_local()
+        # `from_local` moves any tensor but a meta one, and `empty_like` then gives it memory on the device we choose.
+        outline = DTensor.from_local(
+            local.to("meta"), mesh, parameter.placements, shape=shard.shape, stride=shard.stride()
+        )
+        moved = cast(DTensor, torch.empty_like(outline, device=local.device))
+        moved.to_local().copy_(local)
+        torch.utils.swap_tensors(parameter, nn.Parameter(moved, requires_grad=False))
 
 
 def _shard(model: Any, offload: bool, device: torch.device) -> nn.Module:

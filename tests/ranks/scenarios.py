@@ -1,22 +1,30 @@
 """What the ranks run. Each scenario keeps the global batch fixed, so one process must get the same result."""
 
+import gc
 import math
 import random
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from datasets import Dataset
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    DataCollatorForSeq2Seq,
+    GenerationConfig,
+    TrainerCallback,
+)
 
 import gkd_plus
 from gkd_plus.cli import main as cli
-from gkd_plus.distributed import gathered, is_sharded, rank, reshard, world_size
+from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
 from gkd_plus.models.projections import PREFIX
 from tests import tiny
 from tests.tiny import chats, logged, weights
@@ -119,7 +127,18 @@ def full_tied_with_hidden_states(at):
 
 def lora_tied_with_offloaded_teacher(at):
     options = {"teacher_sharding": "shard", "teacher_offload": True, "activation_checkpointing": False}
-    return outcome(at.gkd("tied", trainer=at.lora(), gradient_accumulation_steps=3, **options))
+    from_local, moved_to = DTensor.from_local, []
+
+    def watched(local, mesh, *args, **kwargs):
+        moved_to.extend([] if local.is_meta else [mesh])
+        return from_local(local, mesh, *args, **kwargs)
+
+    with patch.object(DTensor, "from_local", watched):
+        trainer = at.gkd("tied", trainer=at.lora(), gradient_accumulation_steps=3, **options)
+    if world_size() > 1:  # `from_local` moves a tensor to its mesh's device. On a GPU, FSDP's mesh would be the GPU's.
+        fsdp_mesh = next(trainer.teacher_model.parameters()).device_mesh
+        assert moved_to and fsdp_mesh not in moved_to
+    return outcome(trainer)
 
 
 def lora_untied_on_policy(at):
@@ -143,6 +162,32 @@ def sampling_while_sharded(at):
     assert len(shares) > 20 and (world_size() == 1 or max(shares) < 1 / world_size() + 0.35)  # Its head and one layer.
     assert 0 < sum(logged(trainer, "share/teacher")) < 2
     return result
+
+
+def live_bytes():
+    """Of the storages that Python can reach, or has not collected yet."""
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if not t.is_mkldnn}.values()
+    )
+
+
+def memory_is_flat_without_garbage_collection(at):
+    sizes = []
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            sizes.append(live_bytes())
+
+    trainer = at.gkd("teacher", "student", trainer={"callbacks": [Watch()]}, lmbda=1.0, max_steps=6)
+    gc.collect()
+    gc.disable()
+    try:
+        trainer.train()
+    finally:
+        gc.enable()
+    assert sizes[-1] - sizes[1] < 4 * 32 * tiny.VOCAB, sizes  # Less than one head, which a single stale copy holds.
+    return {}
 
 
 def own_base_as_teacher(at):
@@ -212,6 +257,24 @@ def bart_lora_sampling_while_sharded(at):
     return seq2seq(
         at, "bart", lora, seq_kd=True, ds3_gather_for_generation=False, teacher_sharding="shard", learning_rate=0.05
     )
+
+
+def fp16_t5_teacher_keeps_its_fp32_layers(at):
+    plain = AutoModelForSeq2SeqLM.from_pretrained(at.zoo / "t5_teacher", dtype=torch.half)
+    assert {p.dtype for p in plain.parameters()} == {torch.half, torch.float}
+    data = Dataset.from_list([{"prompt": q, "completion": a} for q, a in tiny.pairs(4)])
+    for offload in (False, True):
+        options = {"teacher_sharding": "shard", "teacher_model_init_kwargs": {"dtype": "float16"}, "lmbda": 0.0}
+        args = gkd_plus.Seq2SeqGKDConfig(
+            str(at.folder), **at.args(teacher_offload=offload and world_size() > 1, **options)
+        )
+        trainer = gkd_plus.Seq2SeqGKDTrainer(
+            str(at.zoo / "t5"), args, train_dataset=data, teacher_model=str(at.zoo / "t5_teacher")
+        )
+        assert math.isfinite(trainer.train().training_loss)
+        loaded = {name: full_tensor(p) for name, p in trainer.teacher_model.named_parameters()}
+        assert_close(loaded, dict(plain.named_parameters()), rtol=0, atol=0)
+    return {}
 
 
 def bad_row_ends_every_rank(at):
@@ -330,6 +393,7 @@ EQUAL = [
     lora_untied_on_policy,
     lora_with_a_trained_copy_of_a_tied_head,
     sampling_while_sharded,
+    memory_is_flat_without_garbage_collection,
     own_base_as_teacher,
     loaded_teacher_and_lora_on_the_head,
     stream,
@@ -342,7 +406,15 @@ EQUAL = [
 SEQ2SEQ = [t5_with_hidden_states, bart_lora_sampling_while_sharded, resume_t5]
 RESUMED = [resume_full, resume_lora]
 LAUNCHES = {
-    ("ddp", 2): [*EQUAL, cached_teacher, *RESUMED, *SEQ2SEQ, embedding_pairs, adaptor_with_unused_parameters],
+    ("ddp", 2): [
+        *EQUAL,
+        cached_teacher,
+        *RESUMED,
+        *SEQ2SEQ,
+        fp16_t5_teacher_keeps_its_fp32_layers,
+        embedding_pairs,
+        adaptor_with_unused_parameters,
+    ],
     ("zero2", 2): [*EQUAL, *RESUMED],
     ("zero3", 2): [*EQUAL, *RESUMED, *SEQ2SEQ],
     ("fsdp2", 2): [*EQUAL, *RESUMED],
