@@ -40,15 +40,20 @@ class RowIndex(Tensor):
         return output.transpose(1, 2).flatten(0, 1)[back.flatten()[: args[0].shape[2]]].transpose(0, 1)[None]
 
 
-def flatten(ids: Tensor, real: Tensor, targets: Tensor, row_index: bool) -> tuple[dict[str, Tensor], Tensor]:
+def flatten(ids: Tensor, real: Tensor, targets: Tensor, row_index: bool) -> tuple[dict[str, Any], Tensor]:
     """Model inputs and targets of shape `[1, tokens]` for a right-padded batch."""
     columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     shared = ((ids == ids[:1]) & real & (targets == IGNORE)).all(0).cumprod(0).bool() & row_index
     kept = real.clone()
     kept[1:] &= ~shared
-    inputs = {"input_ids": ids[kept][None], "position_ids": columns[kept][None]}
+    inputs: dict[str, Any] = {"input_ids": ids[kept][None], "position_ids": columns[kept][None]}
     if row_index and inputs["input_ids"].numel() > 1:
         places = torch.where(shared, columns, kept.flatten().cumsum(0).view_as(ids) - 1).clamp(min=0)
         back = kept.flatten().logical_not().argsort(stable=True).view_as(ids)
         inputs["attention_mask"] = torch.stack([places, back])[None].as_subclass(RowIndex)
+    else:
+        # Flash attention would otherwise look for the rows in every layer, and in some models not at all.
+        lengths = kept.sum(1)
+        ends, longest = F.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
+        inputs |= {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
     return inputs, targets[kept][None]
