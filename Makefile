@@ -28,7 +28,7 @@ test: setup
 	$(BIN)/pytest -q -n 2
 
 test-gpu: setup
-	GKD_PLUS_TEST_GPU=1 $(BIN)/pytest -q tests/losses/test_triton.py
+	GKD_PLUS_TEST_GPU=1 $(BIN)/pytest -q tests/losses/test_triton.py tests/generation/test_vllm.py
 	$(BIN)/gkd-plus check
 
 # The core tests, on the lowest version of each dependency that pyproject.toml allows.

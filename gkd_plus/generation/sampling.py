@@ -26,6 +26,7 @@ _PLAIN = {
     "pad_token_id",
     "use_cache",
     "forced_bos_token_id",
+    "transformers_version",
 }
 
 
@@ -45,10 +46,11 @@ class Sampling:
         return {eos} if isinstance(eos, int) else set(eos or ())
 
     @property
-    def is_plain(self) -> bool:
-        settings = {key: value for key, value in self.config.to_diff_dict().items() if key not in _PLAIN}
+    def extra_settings(self) -> list[str]:
+        """The names of the settings that go beyond the fast loop."""
         neutral = {"top_k": 0, "top_p": 1.0}
-        return all(key == "transformers_version" or neutral.get(key) == value for key, value in settings.items())
+        settings = self.config.to_diff_dict().items()
+        return [name for name, value in settings if name not in _PLAIN and neutral.get(name) != value]
 
     def room(self, prompt: list[int]) -> int:
         return max(1, min(self.config.max_new_tokens, (self.max_length or 1 << 30) - len(prompt)))
@@ -73,7 +75,7 @@ def sample(model: Any, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
     synced = is_sharded(model)
     order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
     rounds = math.ceil(max(gathered([len(prompts)]) if synced else [len(prompts)]) / sampling.batch_size)
-    fast = sampling.custom is None and sampling.is_plain and can_decode(model)
+    fast = sampling.custom is None and not sampling.extra_settings and can_decode(model)
     completions: Ids = [[] for _ in prompts]
     with inference(model):
         for index in range(rounds):
@@ -135,9 +137,13 @@ def _generate(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: b
     config.decoder_start_token_id = None if causal else model.config.decoder_start_token_id
     ids, mask = (x.to(sampling.device) for x in padded_with_mask(prompts, config.pad_token_id or 0, left=causal))
     core = model.get_base_model() if hasattr(model, "get_base_model") else model
-    devices = [] if sampling.device.type == "cpu" else [sampling.device]
+    devices: dict[str, Any] = (
+        {"devices": []}
+        if sampling.device.type == "cpu"
+        else {"devices": [sampling.device], "device_type": sampling.device.type}
+    )
     # `generate` fills unset options from the model's own defaults, such as a repetition penalty.
-    with torch.random.fork_rng(devices), shadowed(core, "generation_config", config):
+    with torch.random.fork_rng(**devices), shadowed(core, "generation_config", config):
         torch.manual_seed(seed)
         if sampling.custom is not None:
             _, _, labels = sampling.custom(model, {"prompts": ids, "prompt_attention_mask": mask}, config)

@@ -66,6 +66,10 @@ class GKDTrainer(OnPolicyDistiller, TrlGKDTrainer):
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
         plan = make_plan(args, model, teacher_model, processing_class)
         plan.formatting_func = formatting_func
+        if args.use_vllm:
+            from ..generation.vllm import VllmSampler, refuse_for_vllm
+
+            refuse_for_vllm(plan.student.config, peft_config, self._samples_its_own_way())
         layout = CausalLayout(pad_id(plan.student.tokenizer))
         if data_collator is None:
             train_dataset, eval_dataset = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
@@ -96,13 +100,14 @@ class GKDTrainer(OnPolicyDistiller, TrlGKDTrainer):
         self._start_distilling(plan, layout)
         choose_padding(layout, args, self.model, self.teacher_model)
         if args.use_vllm:
-            from ..generation.vllm import VllmSampler
-
             self._vllm = VllmSampler(self.model, self.accelerator, self.processing_class, args)
 
+    def _samples_its_own_way(self) -> bool:
+        return self.generate_on_policy_outputs is not TrlGKDTrainer.generate_on_policy_outputs
+
     def _sampling(self, temperature: float | None = None) -> Sampling:
-        overridden = self.generate_on_policy_outputs is not TrlGKDTrainer.generate_on_policy_outputs
-        return replace(super()._sampling(temperature), custom=self.generate_on_policy_outputs if overridden else None)
+        custom = self.generate_on_policy_outputs if self._samples_its_own_way() else None
+        return replace(super()._sampling(temperature), custom=custom)
 
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None

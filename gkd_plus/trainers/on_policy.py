@@ -84,7 +84,7 @@ class OnPolicyDistiller(EvaluatingDistiller):
         if source == "teacher":
             return self._teacher.completions(prompts, self._sampling(), seed)
         if self._vllm is not None:
-            return self._vllm(prompts, self._sampling())
+            return self._vllm(prompts, self._sampling(), seed)
         return self._sample_student(prompts, self._sampling(), seed)
 
     def _gathered_for_evaluation(self: Any) -> Any:

@@ -1,12 +1,10 @@
-from unittest.mock import create_autospec
-
 import pytest
 import torch
 from peft import get_peft_model
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from gkd_plus.generation import decoding, vllm
+from gkd_plus.generation import decoding
 from gkd_plus.generation.decoding import can_decode
 from gkd_plus.generation.quality import reference_scores, repetition
 from gkd_plus.generation.sampling import Sampling, sample
@@ -117,26 +115,3 @@ def test_text_measures():
         0,
     ]
     assert repetition([1, 2] * 4) == pytest.approx(0.6) and repetition([1]) == 0
-
-
-def test_vllm_calls_fit_trls_real_class(zoo, tmp_path, monkeypatch):
-    """vLLM cannot run here. The real constructor runs, and the other calls are held to the real signatures."""
-    real = vllm.VLLMGeneration
-    generate, sync = (create_autospec(getattr(real, name)) for name in ("generate", "sync_weights"))
-    generate.side_effect = lambda self, prompts, **_: (prompts, [[7, 8, 2]] * len(prompts), None, None, None)
-    for name, value in {"generate": generate, "sync_weights": sync, "_init_vllm": lambda self: None}.items():
-        monkeypatch.setattr(real, name, value)
-    options = {
-        "use_vllm": True,
-        "vllm_mode": "server",
-        "vllm_server_host": "127.0.0.1",
-        "gradient_accumulation_steps": 2,
-    }
-    trainer = tiny.gkd(zoo, tmp_path, "teacher", "student", lmbda=1.0, max_steps=2, **options)
-    trainer.train()
-    engine = trainer._vllm.engine
-    assert generate.call_count == sync.call_count == 2 and tiny.logged(trainer, "completion_length") == [3, 3]
-    assert (engine.mode, engine.temperature, engine.max_completion_length) == ("server", 0.9, 6)
-    assert min(engine.generation_kwargs["logit_bias"]) == tiny.VOCAB and engine.generation_kwargs["stop_token_ids"] == [
-        2
-    ]

@@ -20,8 +20,8 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def python(*arguments, cwd=ROOT):
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+def python(*arguments, cwd=ROOT, gpus=False):
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
@@ -33,6 +33,11 @@ def torchrun(ranks, *arguments):
     return python("-m", "torch.distributed.run", "--nproc_per_node", ranks, *address, *arguments)
 
 
-def accelerate(config, ranks, *arguments):
-    options = "--config_file", ROOT / f"accelerate_configs/{config}.yaml", "--main_process_port", free_port()
+def accelerate(config, ranks, *arguments, port=None):
+    options = "--config_file", ROOT / f"accelerate_configs/{config}.yaml", "--main_process_port", port or free_port()
     return python("-m", "accelerate.commands.launch", *options, "--num_processes", ranks, *arguments)
+
+
+def assert_succeeded(done):
+    """Shows the ranks' own errors, without the launcher's long report that follows them."""
+    assert done.returncode == 0, done.stdout.partition("failed (exitcode")[0][-6000:]
