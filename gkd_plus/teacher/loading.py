@@ -5,6 +5,7 @@ A sharded teacher always uses FSDP2 on its own, whatever the student uses.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from typing import Any, cast
 
 import torch
@@ -37,6 +38,35 @@ def loading_kwargs(kwargs: dict[str, Any] | None, trust_remote_code: bool = Fals
 
         kwargs["quantization_config"] = AutoQuantizationConfig.from_dict(quantization)
     return kwargs
+
+
+def inherited_attention(info: ModelInfo, kwargs: dict[str, Any], student_kwargs: dict[str, Any]) -> dict[str, str]:
+    """The student's `attn_implementation`, for a teacher that names none and can run it.
+
+    Both models are scored on one batch, which is padding-free only if the attention of both allows it.
+    """
+    wanted, dtype = student_kwargs.get("attn_implementation"), kwargs.get("dtype", "auto")
+    if not isinstance(wanted, str) or "attn_implementation" in kwargs:
+        return {}
+    dtype = (info.config.dtype or torch.float32) if dtype == "auto" else dtype
+    try:
+        if "flash" in wanted and dtype == torch.float32:
+            raise ValueError("flash attention needs a 16-bit `dtype`")
+        skeleton(info.config, dtype=dtype, attn_implementation=wanted, trust_remote_code=kwargs["trust_remote_code"])
+    except (ValueError, ImportError) as error:
+        note(f"The teacher keeps its default attention, since it cannot use the student's `{wanted}`: {error}")
+        return {}
+    return {"attn_implementation": wanted}
+
+
+def skeleton(config: Any, **options: Any) -> Any:
+    """A language model with no weights, on the meta device."""
+    with outside_student_sharding(), torch.device("meta"):
+        return _auto_class(config).from_config(deepcopy(config), **options)
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
 def should_shard(teacher: Any, info: ModelInfo, kwargs: dict[str, Any], args: Any, student_sharded: bool) -> bool:
@@ -72,12 +102,12 @@ def load_teacher(
 ) -> nn.Module:
     device = accelerator.device
     if isinstance(teacher, str):
-        auto = AutoModelForSeq2SeqLM if info.config.is_encoder_decoder else AutoModelForCausalLM
         with outside_student_sharding():
             if shard:
-                return _load_sharded(auto, teacher, info, kwargs, offload, device).eval()
+                return _load_sharded(teacher, info, kwargs, offload, device).eval()
             with together():
-                teacher = auto.from_pretrained(teacher, **{"device_map": {"": "cpu" if offload else device}} | kwargs)
+                placement = {"device_map": {"": "cpu" if offload else device}}
+                teacher = _auto_class(info.config).from_pretrained(teacher, **placement | kwargs)
     elif any(hasattr(parameter, "ds_id") for parameter in teacher.parameters()):
         # Loaded under the student's ZeRO-3 settings: its shards are DeepSpeed's, and need DeepSpeed's hooks.
         return prepare_deepspeed(teacher, accelerator).module.eval()
@@ -92,9 +122,7 @@ def load_teacher(
     return teacher if placed else teacher.to(device)
 
 
-def _load_sharded(
-    auto: Any, name: str, info: ModelInfo, kwargs: dict[str, Any], offload: bool, device: torch.device
-) -> nn.Module:
+def _load_sharded(name: str, info: ModelInfo, kwargs: dict[str, Any], offload: bool, device: torch.device) -> nn.Module:
     dtype = kwargs.get("dtype", "auto")
     overrides = {k: v for k, v in kwargs.items() if k not in ("dtype", "device_map")}
     with together():
@@ -102,10 +130,7 @@ def _load_sharded(
         options = {k: v for k, v in kwargs.items() if k.endswith("_implementation") or k == "trust_remote_code"}
         if unknown := (set(unused) & set(kwargs)) - {*options, *HUB_KEYS, "variant", "use_safetensors", "key_mapping"}:
             note(f"A sharded teacher is loaded without {sorted(unknown)}.")
-        with torch.device("meta"):
-            model = auto.from_config(
-                config, dtype=(config.dtype or torch.float32) if dtype == "auto" else dtype, **options
-            )
+        model = skeleton(config, dtype=(config.dtype or torch.float32) if dtype == "auto" else dtype, **options)
     model.generation_config = info.generation_config
     _shard(model, offload, device)
     with _in_host_memory(model) if offload else nullcontext(), together():

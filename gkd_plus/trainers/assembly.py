@@ -13,7 +13,7 @@ from ..teacher.cache import CachedTeacher
 from ..teacher.compatibility import find_file
 from ..teacher.live import AdapterOff, LiveTeacher
 from ..teacher.loading import load_teacher
-from .guards import student_is_sharded
+from .guards import student_is_sharded, uses_zero3
 from .plan import Plan
 
 
@@ -29,6 +29,8 @@ def load_student(plan: Plan, model: Any, quantization_config: Any = None) -> Any
     kwargs, name = dict(plan.student_kwargs), str(model)
     if world_size() > 1 or plan.args.use_cpu:
         kwargs.setdefault("device_map", None)
+    if uses_zero3(plan.args):  # transformers refuses a map here, and puts a quantized model on this rank's GPU anyway.
+        kwargs["device_map"] = None
     architecture = AutoModelForSeq2SeqLM if plan.student.config.is_encoder_decoder else None
     if find_file(name, "config.json", kwargs):
         return create_model_from_path(name, architecture, **kwargs)

@@ -13,8 +13,12 @@ def uses_fsdp(args: Any) -> bool:
     return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
+def uses_zero3(args: Any) -> bool:
+    return getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
+
+
 def student_is_sharded(args: Any) -> bool:
-    return getattr(args.deepspeed_plugin, "zero_stage", 0) == 3 or uses_fsdp(args)
+    return uses_zero3(args) or uses_fsdp(args)
 
 
 def refuse_data_parallel(args: Any) -> None:

@@ -20,7 +20,7 @@ from ..models.shrink import depths
 from ..teacher import cache_format
 from ..teacher.cache import open_manifest
 from ..teacher.compatibility import Compatibility, ModelInfo, check_pair, describe
-from ..teacher.loading import loading_kwargs, should_shard
+from ..teacher.loading import inherited_attention, loading_kwargs, should_shard
 from .guards import refuse_data_parallel, student_is_sharded, uses_fsdp
 
 
@@ -111,6 +111,8 @@ def _plan(args: Any, model: Any, teacher: Any, processing_class: Any, seq2seq: b
         )
     elif teacher is not None:
         info = describe(teacher, teacher_kwargs)
+        if isinstance(teacher, str):
+            teacher_kwargs |= inherited_attention(info, teacher_kwargs, student_kwargs)
         shard = should_shard(teacher, info, teacher_kwargs, args, student_is_sharded(args))
     compatibility = check_pair(student, info)
     if not seq2seq:

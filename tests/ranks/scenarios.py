@@ -151,6 +151,13 @@ def lora_with_a_trained_copy_of_a_tied_head(at):
     return outcome(at.gkd("tied", trainer=at.lora(modules_to_save=["lm_head"]), **options))
 
 
+def qlora_with_a_device_map(at):
+    """As `gkd_qlora.yaml` loads the student on a GPU."""
+    kwargs = {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, "device_map": {"": "cpu"}}
+    options = {"lmbda": 0.5, "temperature": 0.0, "gradient_accumulation_steps": 2, "model_init_kwargs": kwargs}
+    return outcome(at.gkd(trainer=at.lora(), **options))
+
+
 def sampling_while_sharded(at):
     options = {"lmbda": 0.5, "seq_kd": True, "temperature": 0.0, "ds3_gather_for_generation": False}
     trainer = at.gkd(teacher_sharding="shard", generation_batch_size=3, gradient_accumulation_steps=2, **options)
@@ -416,7 +423,7 @@ LAUNCHES = {
         adaptor_with_unused_parameters,
     ],
     ("zero2", 2): [*EQUAL, *RESUMED],
-    ("zero3", 2): [*EQUAL, *RESUMED, *SEQ2SEQ],
+    ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *RESUMED, *SEQ2SEQ],
     ("fsdp2", 2): [*EQUAL, *RESUMED],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }

@@ -128,6 +128,18 @@ def test_teacher_named_in_the_config_loads_in_its_own_dtype(zoo, tmp_path, kwarg
     assert trainer.teacher_model.dtype == dtype and trainer.model.dtype == torch.float32
 
 
+def test_the_teacher_follows_the_students_attention_unless_told_otherwise(zoo, tmp_path, caplog):
+    def teachers_attention(student, teacher=None, name="teacher"):
+        options = {"model_init_kwargs": {"attn_implementation": student}}
+        options["teacher_model_init_kwargs"] = {"attn_implementation": teacher}
+        return gkd(zoo, tmp_path, teacher=name, **options).teacher_model.config._attn_implementation
+
+    assert (teachers_attention("eager"), teachers_attention("eager", "sdpa")) == ("eager", "sdpa")
+    tiny.model("bloom").save_pretrained(tmp_path / "bloom")
+    assert teachers_attention("sdpa", name=str(tmp_path / "bloom")) == "eager"
+    assert "cannot use the student's `sdpa`" in caplog.text
+
+
 @pytest.mark.parametrize(
     "options",
     [
