@@ -12,7 +12,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import modeling_utils
+from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
 from trl.import_utils import TRLExperimentalWarning
@@ -44,7 +44,7 @@ def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
 
 def empty_copy(module: nn.Module, keep_hooks: bool) -> nn.Module:
     """A module like this one, in eval mode and outside FSDP, whose parameters and submodules are yet to be set."""
-    copy = object.__new__(next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)))
+    copy: nn.Module = object.__new__(next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)))
     bound_to_the_original = ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module")
     state = vars(copy)
     for name, value in vars(module).items():
@@ -94,6 +94,16 @@ def outside_student_sharding() -> Iterator[None]:
     finally:
         if config is not None:
             deepspeed.set_hf_deepspeed_config(config)
+
+
+@contextmanager
+def saving_on_any_rank(model: nn.Module) -> Iterator[None]:
+    """`save_pretrained` writes on rank 0 alone, even where `save_on_each_node` has told another rank to."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                stack.enter_context(shadowed(module, "should_save_on_this_rank", bool))
+        yield
 
 
 def checkpoint_files(name: str, kwargs: dict[str, Any]) -> list[str]:

@@ -1,10 +1,13 @@
 """Collectives. Each is a no-op on one process, and otherwise must be called by every rank."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar, cast
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -23,6 +26,11 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def local_rank() -> int:
+    """This rank's number on its own machine."""
+    return int(os.environ.get("LOCAL_RANK", rank())) if dist.is_initialized() else 0
 
 
 def note(message: str) -> None:
@@ -89,13 +97,31 @@ def together() -> Iterator[None]:
 
 
 def main_first(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0 and then on the others, which find its cache. An error ends every rank."""
-    results = []
-    for first in (True, False):
+    """Run `work` on rank 0, on each other machine's first rank, then on the rest, which find a cache of it.
+
+    An error ends every rank.
+    """
+    own_turn = 0 if rank() == 0 else 1 if local_rank() == 0 else 2
+    for turn in range(3):
         with together():
-            if first == (rank() == 0):
-                results.append(work())
-    return results[0]
+            if turn == own_turn:
+                result = work()
+    return result
+
+
+def machines_share(folder: str | Path) -> bool:
+    """Whether all machines see the same `folder`, which rank 0 must be able to write to if there are several."""
+    if not any_rank(rank() > 0 and local_rank() == 0):
+        return True
+    probe = Path(folder, gathered([f".probe-{uuid4()}"])[0])
+    with together():
+        if rank() == 0:
+            probe.parent.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+    unseen = any_rank(not probe.exists())
+    if rank() == 0:
+        probe.unlink()
+    return not unseen
 
 
 def is_sharded(model: nn.Module) -> bool:

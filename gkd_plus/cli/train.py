@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..generation.quality import reference_scores
-from ..trainers.checkpoints import last_whole_checkpoint
+from ..trainers.checkpoints import checkpoint_to_resume
 from ..trainers.sample_eval import read_samples
 from .recipe import parse_recipe
 from .terminal import printable, table
@@ -20,7 +20,7 @@ def train(job: str, argv: list[str] | None = None) -> None:
         trainer.compute_metrics = lambda found: text_metrics(trainer.processing_class, found)
     resume = args.resume_from_checkpoint
     if str(resume).lower() in ("true", "false"):  # True may be left in a recipe, so a first run starts afresh.
-        resume = str(resume).lower() == "true" and last_whole_checkpoint(args.output_dir) is not None
+        resume = str(resume).lower() == "true" and checkpoint_to_resume(args.output_dir) is not None
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
     history = trainer.state.log_history

@@ -1,5 +1,6 @@
 """A teacher that is read from disk."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..data.layouts import Batch, CausalLayout, Row
-from ..distributed import rank, together, world_size
+from ..distributed import local_rank, together
 from ..generation.sampling import Ids, Sampling
 from ..losses.functional import IGNORE
 from ..losses.rows import Squash
@@ -42,8 +43,10 @@ class CachedTeacher:
 
     def __init__(self, folder: Path, layout: CausalLayout, device: torch.device) -> None:
         self.folder, self.layout, self.manifest = folder, layout, disk.read_manifest(folder)
+        # Each machine may have its own copy, so its ranks check all the files between them.
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         with together():
-            for name in [disk.HEAD, *self.manifest["shards"]][rank() :: world_size()]:
+            for name in [disk.HEAD, *self.manifest["shards"]][local_rank() % neighbours :: neighbours]:
                 if not disk.is_whole(folder / name):
                     raise ValueError(f"{folder / name} is missing or damaged. {disk.REBUILD} again: it repairs it.")
         self.head = {name: tensor.to(device) for name, tensor in load_file(folder / disk.HEAD).items()}

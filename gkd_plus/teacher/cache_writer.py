@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data.layouts import Row
-from ..distributed import any_rank, gathered, rank, together, world_size
+from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
 from ..generation.sampling import Sampling
 from ..generation.sources import derived_seed
 from ..losses.functional import IGNORE
@@ -43,7 +43,12 @@ class CacheWriter:
     seed: int
 
     def write(self, splits: list[Split], info: ModelInfo, fingerprint: dict[str, str]) -> dict[str, Any]:
-        """All ranks must call this, on a file system that they share. Returns the manifest."""
+        """All ranks must call this. Returns the manifest."""
+        if not machines_share(self.folder):
+            raise ValueError(
+                f"The machines do not share {self.folder}. Write the cache to a folder that they share, or write it "
+                "on one machine and copy it to the others."
+            )
         manifest = self._begin(splits, info, fingerprint)
         chunks = [(split, start) for split in splits for start in range(0, split.size, SHARD_ROWS)]
         names = []

@@ -3,13 +3,16 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..distributed import note, reshard, together
+from .._compat import saving_on_any_rank
+from ..distributed import gathered, note, reshard, together
 from ..models.projections import PREFIX, load_projections, save_projections
+from .machines import completed_for_deepspeed, save_on_each_machine_if_apart
 
 
 def _is_whole(checkpoint: Path) -> bool:
@@ -31,6 +34,18 @@ def last_whole_checkpoint(folder: str | Path) -> Path | None:
     return next(filter(_is_whole, checkpoints(folder)), None)
 
 
+def checkpoint_to_resume(folder: str | Path) -> Path | None:
+    """The last checkpoint that is whole on every machine, or None if there is none on any. All ranks must call this."""
+    found = gathered([[path.name for path in checkpoints(folder) if _is_whole(path)]])
+    common = [name for name in found[0] if all(name in names for names in found)]
+    if any(found) and not common:
+        raise ValueError(
+            f"No checkpoint in {folder} is whole on every machine. Copy the machines' checkpoint folders into one "
+            "another, or leave `resume_from_checkpoint` out to start afresh."
+        )
+    return Path(folder, common[0]) if common else None
+
+
 class SafeCheckpoints:
     """A mixin for any `Trainer`."""
 
@@ -38,8 +53,8 @@ class SafeCheckpoints:
     state: Any
 
     def train(self: Any, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        with together():
-            checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
+        save_on_each_machine_if_apart(self.args, self.accelerator)
+        checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
         if resume_from_checkpoint is True:
             with together():
                 self._set_aside_broken_checkpoints()
@@ -48,13 +63,23 @@ class SafeCheckpoints:
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
         if not wanted:
             return None
-        found = last_whole_checkpoint(self.args.output_dir) if wanted is True else Path(wanted)
-        if found is None or not _is_whole(found):
-            raise ValueError(
-                f"There is no whole checkpoint at {found or self.args.output_dir}. `resume_from_checkpoint=True` takes "
-                "the last whole one in `output_dir`, if there is any. Leave the option out to start afresh."
-            )
+        found = checkpoint_to_resume(self.args.output_dir) if wanted is True else Path(wanted)
+        with together():
+            if found is None or not _is_whole(found):
+                raise ValueError(
+                    f"There is no whole checkpoint at {found or self.args.output_dir}. `resume_from_checkpoint=True` "
+                    "takes the last whole one in `output_dir`, if there is any. Leave the option out to start afresh."
+                )
         return str(found)
+
+    def _prepare_for_training(self: Any, max_steps: int, loader: Any, resume_from_checkpoint: str | None) -> Any:
+        apart = resume_from_checkpoint and self.is_deepspeed_enabled and self.args.save_on_each_node
+        with completed_for_deepspeed(Path(str(resume_from_checkpoint))) if apart else nullcontext():
+            return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)  # type: ignore[misc]
+
+    def _save(self: Any, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        with saving_on_any_rank(self.model):
+            super()._save(output_dir, state_dict)  # type: ignore[misc]
 
     def _set_aside_broken_checkpoints(self) -> None:
         """Otherwise `save_total_limit` could keep a broken one in place of a whole one."""

@@ -7,11 +7,12 @@ from typing import Any
 from peft import PeftModel
 from torch.distributed.fsdp import StateDictType
 
-from .._compat import shadowed
-from ..distributed import reshard, together
+from .._compat import saving_on_any_rank, shadowed
+from ..distributed import is_sharded, reshard, together
 from ..models.replica import replica
 from ..models.tying import merged
 from .checkpoints import SafeCheckpoints
+from .machines import whole_state
 
 
 class StudentSaving(SafeCheckpoints):
@@ -21,15 +22,25 @@ class StudentSaving(SafeCheckpoints):
         folder = str(output_dir or self.args.output_dir)
         model, write = self.accelerator.unwrap_model(self.model), self.args.should_save
         reshard(model)
-        with self._gathering_on_save(final=not _internal_call):
-            super().save_model(folder, _internal_call)  # type: ignore[misc]
+        if self.args.save_on_each_node and is_sharded(model):
+            # Trainer gathers the weights to rank 0 alone, and the other machines would save their empty outlines.
+            weights = whole_state(model, keep=write)
+            with together():
+                if write:
+                    self._save(folder, weights)
+            if self.args.push_to_hub and not _internal_call:
+                self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        else:
+            with self._gathering_on_save(final=not _internal_call):
+                super().save_model(folder, _internal_call)  # type: ignore[misc]
         if isinstance(model, PeftModel) and write and Path(folder).is_dir():
             model.generation_config.to_json_file(Path(folder, "generation_config.json"))
         if not _internal_call and self.args.save_merged_model and isinstance(model, PeftModel):
             whole = replica(model, writable=True)
             with together():
                 if write:
-                    merged(whole).save_pretrained(Path(folder, "merged"))
+                    with saving_on_any_rank(whole):
+                        merged(whole).save_pretrained(Path(folder, "merged"))
                     self.processing_class.save_pretrained(Path(folder, "merged"))
         self.accelerator.wait_for_everyone()
 

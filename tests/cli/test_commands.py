@@ -11,7 +11,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from gkd_plus.cli.main import main, run
 from tests import reference, tiny
-from tests.ranks.launch import ROOT, accelerate, needs_deepspeed, python
+from tests.ranks.launch import ROOT, accelerate, assert_succeeded, needs_deepspeed, python
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def trained_adapter(folder):
 )
 def test_accelerate_launch_trains_a_recipe_on_two_ranks(tmp_path, flags, config, entry, extra):
     done = accelerate(config, 2, *entry, *recipe("gkd_lora"), *flags(max_new_tokens=4, **extra))
-    assert done.returncode == 0, done.stdout[-6000:]
+    assert_succeeded(done)
     assert trained_adapter(tmp_path / "out")
     assert (tmp_path / "out/checkpoint-2/rng_state_1.pth").exists()
     assert (tmp_path / "out/checkpoint-2/global_step2").exists() == (config == "zero3")
@@ -83,7 +83,7 @@ def test_a_script_for_trl_0_23_runs_on_zero3(tmp_path, flags):
     (tmp_path / "old.py").write_text(OLD_SCRIPT)
     options = {"use_peft": True, "torch_dtype": "bfloat16", "max_new_tokens": 4, "learning_rate": 0.01}
     done = accelerate("zero3", 2, tmp_path / "old.py", *flags(**options))
-    assert done.returncode == 0, done.stdout[-6000:]
+    assert_succeeded(done)
     assert trained_adapter(tmp_path / "out")
 
 
