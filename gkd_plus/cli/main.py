@@ -41,18 +41,23 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write an HTML page about a run")
     report.add_argument("run_dir", type=Path)
     report.add_argument("--output", type=Path, help="default: RUN_DIR/report.html")
+    text = "compare each fast path with a plain reference on this machine, alone or under `accelerate launch`"
+    check = commands.add_parser("check", help=text, description=text)
+    check.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is an accelerator")
     return parser
 
 
 def run(argv: list[str]) -> None:
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
-    if rest and options.command in ("shrink", "report"):
+    if rest and options.command in ("shrink", "report", "check"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if getattr(options, "ranks", 1) < 1:
         parser.error("--ranks must be at least 1")
+    if options.command == "check":  # Some libraries look for kernels on the hub as they are imported.
+        os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help and usage errors do not wait for torch.
-    from . import inspection, recipe, report, tools, train
+    from . import check, inspection, recipe, report, tools, train
 
     if options.command in _TRAINING:
         train.train(options.command, rest)
@@ -62,6 +67,8 @@ def run(argv: list[str]) -> None:
         tools.cache(recipe.parse_recipe(options.job, rest))
     elif options.command == "eval":
         tools.evaluate(recipe.parse_recipe(options.job, rest), options.student)
+    elif options.command == "check":
+        check.check(options.use_cpu)
     elif options.command == "shrink":
         tools.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
     else:

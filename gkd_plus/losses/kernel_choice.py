@@ -14,6 +14,14 @@ from .rows import RowLoss, torch_rows
 Rows = Callable[..., Tensor]
 
 
+class KernelUnavailableWarning(UserWarning):
+    """Triton is absent, or cannot build the kernel here."""
+
+
+class KernelMismatchWarning(UserWarning):
+    """The kernel runs here, but gives wrong numbers."""
+
+
 def choose_rows(loss: RowLoss, student: Tensor, teacher: Tensor | None, with_ce: bool) -> Rows:
     if not student.is_cuda or teacher is None or torch.float64 in (student.dtype, teacher.dtype):
         return torch_rows
@@ -30,14 +38,21 @@ def checked_kernel(
     student, teacher = 3 * torch.randn(2, 3, 5008, generator=torch.Generator().manual_seed(0)).to(device)
     student, teacher = student.to(dtype), teacher.to(teacher_dtype)
     ce = (torch.tensor([0, 7, 5007], device=device), torch.ones(3, device=device)) if with_ce else (None, None)
+    expected = student.clone()
+    expected_stats = torch_rows(loss, expected, teacher, *ce)
     try:
         from .triton_rows import triton_rows
 
-        expected = student.clone()
-        stats = torch_rows(loss, expected, teacher, *ce)
-        torch.testing.assert_close(triton_rows(loss, student, teacher, *ce), stats, rtol=1e-3, atol=1e-4)
-        torch.testing.assert_close(student, expected, rtol=2e-2, atol=1e-5 * (loss.gradient_scale or 1))
+        stats = triton_rows(loss, student, teacher, *ce)
     except Exception as error:
-        warnings.warn(f"The Triton loss kernel failed its check, so the torch path is used: {error}", stacklevel=2)
+        message = f"The Triton loss kernel cannot run here, so the slower torch path is used: {error}"
+        warnings.warn(message, KernelUnavailableWarning, stacklevel=2)
+        return torch_rows
+    try:
+        torch.testing.assert_close(stats, expected_stats, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(student, expected, rtol=2e-2, atol=1e-5 * (loss.gradient_scale or 1))
+    except AssertionError as error:
+        message = f"The Triton loss kernel failed its check, so the torch path is used: {error}"
+        warnings.warn(message, KernelMismatchWarning, stacklevel=2)
         return torch_rows
     return triton_rows

@@ -1,0 +1,47 @@
+"""The slow and obvious way to compute what the fast paths compute. It shares no code with them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..losses.functional import IGNORE
+
+
+def divergence(student_logits: Tensor, teacher_logits: Tensor, name: str = "jsd") -> Tensor:
+    """One value a token, in fp64 on the CPU, with the default `beta` and `skew_alpha`."""
+    q, p = (logits.cpu().double().softmax(-1) for logits in (student_logits, teacher_logits))
+
+    def kl(a: Tensor, b: Tensor) -> Tensor:
+        return (a * (a.log() - b.log())).sum(-1)
+
+    formulas = {
+        "jsd": lambda: (kl(p, (p + q) / 2) + kl(q, (p + q) / 2)) / 2,
+        "forward_kl": lambda: kl(p, q),
+        "reverse_kl": lambda: kl(q, p),
+        "skew_kl": lambda: kl(p, 0.1 * p + 0.9 * q),
+        "skew_reverse_kl": lambda: kl(q, 0.1 * q + 0.9 * p),
+        "tvd": lambda: (p - q).abs().sum(-1) / 2,
+    }
+    return formulas[name]()
+
+
+def logits(model: Any, ids: list[int]) -> Tensor:
+    """`[length, vocab]` for one row alone, with no padding and no cache."""
+    return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0]
+
+
+def supervised_logits(model: Any, rows: Sequence[dict[str, list[int]]]) -> Tensor:
+    """`[tokens, vocab]`: the logits that predict each supervised token."""
+    parts = []
+    for row in rows:
+        supervised = [position for position, label in enumerate(row["labels"][1:]) if label != IGNORE]
+        parts.append(logits(model, row["input_ids"])[supervised])
+    return torch.cat(parts)
+
+
+def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The length of the difference as a share of the expected length, over all the tensors as one vector."""
+    ours, theirs = (torch.cat([x.detach().cpu().double().flatten() for x in side]) for side in (actual, expected))
+    return ((ours - theirs).norm() / theirs.norm()).item()
