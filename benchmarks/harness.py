@@ -1,6 +1,7 @@
 """What the benchmarks share: fresh processes, alternation, medians and peak memory."""
 
 import json
+import os
 import platform
 import re
 import statistics
@@ -53,12 +54,21 @@ def report(result: dict[str, Any]) -> None:
     print("\nRESULT " + json.dumps(result), flush=True)
 
 
+def one_gpu() -> None:
+    """Start later processes on the first visible GPU alone, since a trainer that sees several refuses to run."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+
+
 def run(command: list[str]) -> list[dict[str, Any]]:
     """What a fresh Python process, or each of the ranks that it starts, reports."""
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} ended with {done.returncode}:\n{done.stderr[-4000:]}")
     return [json.loads(line) for line in re.findall(r"RESULT (\{.*\})", done.stdout)]
+
+
+def run_ranks(ranks: int, command: list[str]) -> list[dict[str, Any]]:
+    return run(["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", *command])
 
 
 def medians(cases: list[str], repeats: int) -> dict[str, dict[str, Any]]:

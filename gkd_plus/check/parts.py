@@ -33,9 +33,8 @@ def loss(bench: Bench, dtype: torch.dtype) -> float:
             actual = fused_divergence_loss(fast[0], fast[1], sides[2], sides[3], divergence=name)
         plain = [side.cpu().double().requires_grad_() for side in sides]
         exact = plain[0] @ plain[1].T, plain[2] @ plain[3].T
-        rounded = [
-            logits + (logits.to(dtype) - logits).detach() for logits in exact
-        ]  # As a head in `dtype` gives them.
+        # As a head in `dtype` gives them.
+        rounded = [logits + (logits.to(dtype) - logits).detach() for logits in exact]
         expected = reference.divergence(rounded[0], rounded[1], name).mean()
         errors.append(reference.relative_error([actual], [expected]))
         errors.append(

@@ -14,7 +14,7 @@ from ..data.prepare import count_rows
 from ..losses.functional import IGNORE
 from ..trainers.plan import Plan, make_plan
 from .arguments import get_peft_config
-from .memory import estimate, measure
+from .memory import Work, estimate, measure
 from .recipe import Recipe
 from .terminal import printable, table
 
@@ -80,6 +80,8 @@ def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
     length = min(longest + args.max_new_tokens * plan.generates, plan.encoder(True).budget.length)
     window = min(args.per_device_train_batch_size * args.gradient_accumulation_steps, args.generation_batch_size)
     tokens = args.per_device_train_batch_size * length
-    layouts = estimate(student, teacher, ranks, tokens, window * length * plan.generates, args.activation_checkpointing)
+    sampled = window * length * plan.generates
+    work = Work(tokens, sampled, args.activation_checkpointing, args.gradient_accumulation_steps > 1)
+    layouts = estimate(student, teacher, ranks, work)
     print(f"\nEstimated GiB on each of {ranks} ranks (computed, not measured; `--ranks` changes the count):")
     print(table({part: {name: f"{row[part]:.1f}" for name, row in layouts.items()} for part in layouts["ddp"]}))

@@ -5,22 +5,26 @@ from typing import Any
 
 import torch
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from .._compat import outside_student_sharding
 from ..losses.single_pass import GPU_BLOCK_BYTES
 from ..models.shrink import depths
+from ..teacher.loading import skeleton
 
 
 @dataclass(frozen=True)
 class Size:
     parameters: int
     trainable: int
-    head: int
+    head: int  # The parameters of the head, and as many of the embeddings.
+    tied: bool
     layers: int
     width: int
     kv_width: int
     bytes_each: float
+
+    @property
+    def adapted(self) -> bool:
+        return self.trainable != self.parameters
 
     @property
     def weights(self) -> float:
@@ -32,52 +36,87 @@ class Size:
         return (self.head + 2 * self.parameters / self.layers) * max(self.bytes_each, 2)
 
 
+@dataclass(frozen=True)
+class Work:
+    """One rank's share of a step."""
+
+    tokens: int  # In a micro-batch.
+    sampled_tokens: int  # In the KV cache. 0 if the student does not sample.
+    checkpointing: bool
+    accumulates: bool  # Whether a step has several micro-batches.
+
+
 def measure(config: Any, kwargs: dict[str, Any], peft_config: Any = None) -> Size:
-    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    with outside_student_sharding(), torch.device("meta"):
-        model = auto.from_config(config, trust_remote_code=kwargs.get("trust_remote_code", False))
-        parameters = trainable = model.num_parameters()
-        if peft_config is not None:
+    model = skeleton(config, trust_remote_code=kwargs.get("trust_remote_code", False))
+    parameters = trainable = model.num_parameters()
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    if peft_config is not None:
+        with torch.device("meta"):
             trainable = get_peft_model(model, peft_config).get_nb_trainable_parameters()[0]
     text, dtype = config.get_text_config(decoder=True), kwargs.get("dtype", "auto")
     each = float(((config.dtype or torch.float32) if dtype == "auto" else dtype).itemsize)
     if (quantization := kwargs.get("quantization_config")) is not None:
         each = 1.05 if getattr(quantization, "load_in_8bit", False) else 0.6  # With scales and unquantized embeddings.
-    shared = (
-        (getattr(text, "num_key_value_heads", None) or 1) / text.num_attention_heads
-        if hasattr(text, "num_key_value_heads")
-        else 1
-    )
+    kv_share = 1.0
+    if hasattr(text, "num_key_value_heads"):
+        kv_share = (text.num_key_value_heads or 1) / text.num_attention_heads
     layers, width = sum(depths(config).values()), text.hidden_size
-    return Size(parameters, trainable, text.vocab_size * width, layers, width, int(width * shared), each)
+    return Size(parameters, trainable, text.vocab_size * width, tied, layers, width, int(width * kv_share), each)
 
 
-def estimate(
-    student: Size, teacher: Size | None, ranks: int, tokens: int, sampled_tokens: int, checkpointing: bool
-) -> dict[str, dict[str, float]]:
-    """GiB a rank for each layout. `tokens` is a micro-batch's, and `sampled_tokens` the KV cache's."""
-    gradients, adam = student.trainable * 4, student.trainable * (8 if student.bytes_each == 4 else 12)
-    per_layer = 34 * student.width  # Bytes that a 16-bit transformer layer keeps of one token for its backward pass.
-    activations = tokens * (
-        student.layers * 2 * student.width + per_layer if checkpointing else student.layers * per_layer
-    )
-    head_gradient = student.head * 8 if student.trainable == student.parameters else 0
-    training = activations + GPU_BLOCK_BYTES + head_gradient
-    # Sampling holds a whole 16-bit copy of the student and its KV cache, but never at the same time as activations.
-    sampling = (student.parameters * 2 + sampled_tokens * student.layers * student.kv_width * 4) * bool(sampled_tokens)
-    whole, sharded = (
-        (teacher.weights, min(teacher.weights, teacher.weights / ranks + teacher.live)) if teacher else (0, 0)
-    )
-    zero3 = (student.weights + gradients) / ranks + student.live * (ranks > 1)
+def estimate(student: Size, teacher: Size | None, ranks: int, work: Work) -> dict[str, dict[str, float]]:
+    """GiB a rank for each layout, computing in 16 bits. `benchmarks/memory.py` compares it with measured peaks."""
+    whole_teacher = teacher.weights if teacher else 0
+    live_teacher = teacher.live if teacher else 0
+    sharded_teacher = min(whole_teacher, whole_teacher / ranks + live_teacher)
+    trainable, live = student.trainable, student.live * (ranks > 1)
+    frozen = student.weights if student.adapted else 0
+
+    # DDP trains in the weights' own dtype, which for an adapter is fp32. It holds them, two moments and a bucket.
+    own_bytes = 4 if student.adapted else student.bytes_each
+    ddp = frozen + trainable * own_bytes * (3 + (ranks > 1))
+    ddp_gradients = trainable * own_bytes
+    # DeepSpeed holds 16-bit weights and gradients. For the update it has fp32 weights, gradients and two moments.
+    half_weights = student.parameters * min(student.bytes_each, 2)
+    zero = trainable * (2 + 12) / ranks
+    zero_update = trainable * 4 / ranks
+    # FSDP2 keeps what it trains in fp32. Between micro-batches it does not reduce the gradients, so they stay whole.
+    fsdp = (frozen + trainable * 12) / ranks + live
+    fsdp_gradients = trainable * (4 / ranks + 2 * work.accumulates)
+
+    shared, gathered = _sampling(student, work, sharded=False), _sampling(student, work, sharded=True)
+    training = _training(student, work)
     layouts = {
-        "ddp": (student.weights + gradients + adam, whole),
-        "ddp, teacher sharded": (student.weights + gradients + adam, sharded),
-        "zero2, teacher sharded": (student.weights + (gradients + adam) / ranks, sharded),
-        "zero3 or fsdp2": (zero3 + adam / ranks, sharded),
-        "zero3_offload, teacher offloaded": (student.live, teacher.live if teacher else 0),
+        "ddp": (ddp, whole_teacher, max(training + ddp_gradients, shared)),
+        "ddp, teacher sharded": (ddp, sharded_teacher, max(training + ddp_gradients, shared)),
+        "zero2, teacher sharded": (half_weights + zero, sharded_teacher, max(training, zero_update, shared)),
+        "zero3": (half_weights / ranks + zero + live, sharded_teacher, max(training, zero_update, gathered)),
+        "fsdp2": (fsdp, sharded_teacher, max(training + fsdp_gradients, gathered)),
+        "zero3_offload, teacher offloaded": (student.live, live_teacher, max(training, gathered)),
     }
-    rows = {
-        name: {"student": ours, "teacher": theirs, "working": max(training, sampling)}
-        for name, (ours, theirs) in layouts.items()
+    parts = ("student", "teacher", "working", "total")
+    return {
+        name: {part: size / 2**30 for part, size in zip(parts, (*sizes, sum(sizes)), strict=True)}
+        for name, sizes in layouts.items()
     }
-    return {name: {k: v / 2**30 for k, v in (row | {"total": sum(row.values())}).items()} for name, row in rows.items()}
+
+
+def _training(student: Size, work: Work) -> float:
+    """The bytes of a micro-batch's activations and its loss."""
+    per_layer = (120 if student.adapted else 70) * student.width  # What a layer keeps of a token for the backward pass.
+    kept = student.layers * 2 * student.width + per_layer if work.checkpointing else student.layers * per_layer
+    logits = min(GPU_BLOCK_BYTES, work.tokens * student.head / student.width * 4)
+    head_gradient = 0 if student.adapted else student.head * 8
+    return work.tokens * kept + logits + head_gradient
+
+
+def _sampling(student: Size, work: Work, sharded: bool) -> float:
+    """The bytes of the copy that samples, and of its KV cache. They never exist at the same time as activations."""
+    if not work.sampled_tokens:
+        return 0
+    cache = work.sampled_tokens * student.layers * student.kv_width * 4
+    embeddings = student.head * (1 if student.tied else 2)
+    if sharded:  # FSDP2 hands over the embeddings in fp32.
+        return student.parameters * 2 + (0 if student.adapted else student.head * 4) + cache
+    copied = student.adapted or student.bytes_each == 4  # Unchanged 16-bit weights are shared.
+    return (student.parameters - embeddings) * 2 * copied + cache

@@ -182,7 +182,7 @@ def test_inspect_needs_no_weights_and_exits_when_training_would(zoo, tmp_path, f
     run(options)
     out = capsys.readouterr().out
     assert f"assistant\n[[{tiny.pairs(1)[0][1][:5]}" in out
-    assert all(text in out for text in ("question/answer (8 rows)", "answers cut", "90%", "448", "zero3 or fsdp2"))
+    assert all(text in out for text in ("question/answer (8 rows)", "answers cut", "90%", "448", "fsdp2"))
     (tmp_path / "rows.jsonl").write_text('{"question": "cat"}')
     monkeypatch.setattr(sys, "argv", ["gkd-plus", *options])
     with pytest.raises(SystemExit, match="rows.jsonl, line 1.*lmbda=1"):
