@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import shapes
 import torch
-from harness import CUDA, check_agreement, measured, report, run, save
+from harness import CUDA, check_agreement, measured, report, run_ranks, save
 
 
 def held(parameter: Any) -> int:
@@ -72,31 +73,30 @@ def run_rank(args: argparse.Namespace) -> None:
     torch.distributed.destroy_process_group()
 
 
+def compare(args: argparse.Namespace, folder: Path) -> None:
+    models, results = [args.student, args.teacher], {}
+    if args.random:
+        models = [shapes.write_model(name, folder / str(i), i, "float32", "cpu") for i, name in enumerate(args.random)]
+    for ranks in args.ranks:
+        for case in ("trl", "gkd_plus"):
+            found = run_ranks(ranks, [__file__, f"--case={case}", f"--student={models[0]}", f"--teacher={models[1]}"])
+            results[f"{case} x{ranks}"] = {key: max(rank[key] for rank in found) for key in found[0]}
+            print(case, ranks, results[f"{case} x{ranks}"], flush=True)
+    # TRL's loss on N ranks is 1/N of the true one, so only its single-rank loss can agree.
+    check_agreement({k: r["loss"] for k, r in results.items() if "gkd_plus" in k or k == "trl x1"}, 1e-3)
+    save("ranks_random" if args.random else "ranks", results)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--random", nargs=2, choices=shapes.SHAPES, help="random models of these two shapes instead")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--case", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.case:
-        run_rank(args)
+    options = parser.parse_args()
+    if options.case:
+        run_rank(options)
     else:
-        results = {}
-        for ranks in args.ranks:
-            for case in ("trl", "gkd_plus"):
-                launch = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
-                found = run(
-                    [
-                        *launch,
-                        str(Path(__file__)),
-                        f"--case={case}",
-                        f"--student={args.student}",
-                        f"--teacher={args.teacher}",
-                    ]
-                )
-                results[f"{case} x{ranks}"] = {key: max(rank[key] for rank in found) for key in found[0]}
-                print(case, ranks, results[f"{case} x{ranks}"], flush=True)
-        # TRL's loss on N ranks is 1/N of the true one, so only its single-rank loss can agree.
-        check_agreement({k: r["loss"] for k, r in results.items() if "gkd_plus" in k or k == "trl x1"}, 1e-3)
-        save("ranks", results)
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(options, Path(scratch))

@@ -1,14 +1,21 @@
-"""One optimizer step of LoRA distillation, beside TRL's GKDTrainer and DistillationTrainer."""
+"""One optimizer step of LoRA distillation, beside TRL's GKDTrainer and DistillationTrainer.
+
+With `--random` it needs no network and no data: the models are random ones of real shapes, and the rows are made up.
+"""
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
-from harness import CUDA, check_agreement, measured, medians, report, save
+import shapes
+import torch
+from harness import CUDA, DEVICE, check_agreement, measured, medians, one_gpu, report, save
 
 CASES = ["trl_gkd_off", "gkd_plus_off", "gkd_plus_cache", "trl_gkd_on", "trl_distillation_on", "gkd_plus_on"]
 DTYPE = "bfloat16" if CUDA else "float32"
@@ -16,7 +23,8 @@ DTYPE = "bfloat16" if CUDA else "float32"
 
 def rows(args: argparse.Namespace) -> list[dict[str, Any]]:
     """As many question/answer rows as the steps use, so that every trainer sees the same ones."""
-    pairs = map(json.loads, args.data.read_text().splitlines()[: args.batch * args.accumulation * args.steps])
+    count = args.batch * args.accumulation * args.steps
+    pairs = map(json.loads, args.data.read_text().splitlines()[:count]) if args.data else shapes.pairs(count)
     roles = {"user": "question", "assistant": "answer"}
     return [{"messages": [{"role": role, "content": pair[key]} for role, key in roles.items()]} for pair in pairs]
 
@@ -66,43 +74,83 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
 
 
 def run_case(args: argparse.Namespace, folder: str) -> None:
-    trainer = build_trainer(args, folder)
+    from transformers import TrainerCallback
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if CUDA:
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    trainer, ends = build_trainer(args, folder), []
+    trainer.add_callback(Clock())
     with measured() as result:
         trainer.train()
-    log = trainer.state.log_history[0]
-    kept = {key: value for key, value in log.items() if key == "loss" or key.startswith("time/")}
-    report(result | kept | {"seconds": result["seconds"] / args.steps})
+    if args.steps > 1:  # The first step also builds kernels.
+        result["seconds"] = (ends[-1] - ends[0]) / (args.steps - 1)
+    first, last = trainer.state.log_history[0], trainer.state.log_history[args.steps - 1]
+    report(result | {"loss": first["loss"]} | {key: value for key, value in last.items() if key.startswith("time/")})
 
 
-if __name__ == "__main__":
+def table(results: dict[str, dict[str, Any]]) -> str:
+    """Speed is against TRL's quicker trainer for the job, and memory against its GKDTrainer."""
+    lines = ["| Case | Seconds a step | Speed-up | Peak MiB | Share of TRL GKD's |", "|---|---|---|---|---|"]
+    for case, result in results.items():
+        on_policy = case.endswith("_on")
+        peers = [r for name, r in results.items() if name.startswith("trl") and name.endswith("_on") == on_policy]
+        gkd = results.get("trl_gkd_on" if on_policy else "trl_gkd_off")
+        speed = f"{min(peer['seconds'] for peer in peers) / result['seconds']:.1f}" if peers else ""
+        share = f"{result['peak_mib'] / gkd['peak_mib']:.2f}" if gkd else ""
+        lines.append(f"| {case} | {result['seconds']:.2f} | {speed} | {result['peak_mib']:,.0f} | {share} |")
+    return "\n".join(lines)
+
+
+def compare(args: argparse.Namespace, folder: str) -> None:
+    one_gpu()
+    if args.random:
+        for seed, role in enumerate(("student", "teacher")):
+            setattr(args, role, shapes.write_model(getattr(args, role), Path(folder, role), seed, DTYPE, DEVICE))
+        if CUDA:
+            torch.cuda.empty_cache()
+    cache = Path(folder, "cache")
+    cache.mkdir()
+    if "gkd_plus_cache" in args.cases:
+        build_cache(args, str(cache))
+    sys.argv += ["--cache", str(cache), "--student", args.student, "--teacher", args.teacher]
+    results = medians(args.cases, args.repeats)
+    save("step_random" if args.random else "step", results)
+    print(table(results))
+    # On-policy, each trainer draws its own samples, so its loss can only be close.
+    for on_policy, tolerance in ((False, 5e-2 if CUDA else 1e-4), (True, 0.25)):
+        if losses := {case: r["loss"] for case, r in results.items() if case.endswith("_on") == on_policy}:
+            check_agreement(losses, tolerance)
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="JSONL with `question` and `answer`, such as GSM8K")
-    parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    for name, default in {
-        "batch": 4,
-        "accumulation": 4,
-        "new_tokens": 128,
-        "steps": 10 if CUDA else 1,
-        "repeats": 3,
-    }.items():
+    parser.add_argument("data", type=Path, nargs="?", help="JSONL with `question` and `answer`, such as GSM8K")
+    parser.add_argument("--random", action="store_true", help=f"the models are shapes out of {list(shapes.SHAPES)}")
+    for name in ("--student", "--teacher"):
+        parser.add_argument(name)
+    for name, default in {"batch": 4, "accumulation": 4, "new_tokens": 128, "steps": 3, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--cases", nargs="+", default=CASES, choices=CASES)
     for name in ("--case", "--cache"):
         parser.add_argument(name, help=argparse.SUPPRESS)
+    if parser.parse_args().random:
+        student, teacher = ("qwen2.5-0.5b", "qwen2.5-7b") if CUDA else ("small", "medium")
+        parser.set_defaults(student=student, teacher=teacher, repeats=1, steps=3 if CUDA else 2)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    else:
+        student, teacher = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+        parser.set_defaults(student=student, teacher=teacher, steps=10 if CUDA else 1)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        if args.case:
-            run_case(args, folder)
-        else:
-            if "gkd_plus_cache" in args.cases:
-                build_cache(args, folder)
-            sys.argv += ["--cache", folder]
-            results = medians(args.cases, args.repeats)
-            losses = {case: result["loss"] for case, result in results.items()}
-            # On-policy, each trainer draws its own samples, so its loss can only be close.
-            for on_policy, tolerance in ((False, 5e-2 if CUDA else 1e-4), (True, 0.25)):
-                check_agreement(
-                    {k: v for k, v in losses.items() if k.endswith("_on") == on_policy} or {"": 0}, tolerance
-                )
-            save("step", results)
+    if not (args.data or args.random):
+        parser.error("give a data file, or --random")
+    return args
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        options = arguments()
+        (run_case if options.case else compare)(options, scratch)
