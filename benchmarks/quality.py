@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, TrainerCallback
 
 import gkd_plus
 from gkd_plus.data.formats import read_example
-from gkd_plus.trainers.sample_eval import SampleEvaluation
+from gkd_plus.evaluation.samples import SampleEvaluation
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M"
 METHODS: dict[str, dict[str, Any] | None] = {

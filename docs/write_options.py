@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 
 import gkd_plus
-from gkd_plus.trainers import options
+from gkd_plus.setup import options
 
 PAGE = Path(__file__).with_name("options.md")
 OPENING = """# Options

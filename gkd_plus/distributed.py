@@ -3,15 +3,16 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 from uuid import uuid4
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather_object, recursively_apply
+from accelerate import PartialState
+from accelerate.utils import gather_object, recursively_apply, reduce
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -39,22 +40,15 @@ def note(message: str) -> None:
         logger.warning("gkd_plus: %s", message)
 
 
-def _collective_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator()
-    return torch.device("cpu") if accelerator is None or dist.get_backend() == "gloo" else accelerator
-
-
-def summed(values: list[float]) -> list[float]:
+def summed(values: Sequence[int]) -> list[int]:
     """Each value summed over the ranks."""
     if world_size() == 1:
-        return values
-    total = torch.tensor(values, dtype=torch.float64, device=_collective_device())
-    dist.all_reduce(total)
-    return total.tolist()
+        return list(values)
+    return reduce(torch.tensor(values, device=PartialState().device), "sum").tolist()
 
 
 def any_rank(flag: bool) -> bool:
-    return summed([float(flag)])[0] > 0
+    return summed([int(flag)])[0] > 0
 
 
 def gathered(items: list[T]) -> list[T]:
@@ -62,7 +56,7 @@ def gathered(items: list[T]) -> list[T]:
     return gather_object(items) if world_size() > 1 else items
 
 
-def gather_rows(data: Any, count: int) -> Any:
+def gather_rows(data: T, count: int) -> T:
     """Join the first `count` rows of each rank's tensors, in rank order. `count` may differ between ranks."""
     counts = gathered([count])
 
@@ -88,7 +82,7 @@ def together() -> Iterator[None]:
         failure = error
     if not any_rank(failure is not None):
         return
-    kind: Any = type(failure) if type(failure).__module__ == "builtins" else RuntimeError
+    kind = type(failure) if failure and type(failure).__module__ == "builtins" else RuntimeError
     reports = gathered([(kind, f"{failure} (on rank {rank()})")] if failure else [])
     if failure:
         raise failure

@@ -10,8 +10,8 @@ from datasets import Dataset
 from transformers import PrinterCallback
 
 from ..distributed import full_tensor, reshard, world_size
-from ..teacher.compatibility import describe
-from ..teacher.loading import load_teacher
+from ..teachers.compatibility import describe
+from ..teachers.loading import load_teacher
 from ..trainers.gkd import GKDConfig, GKDTrainer
 from . import reference
 from .bench import Bench, rows

@@ -7,7 +7,7 @@ import trl
 from accelerate import PartialState
 from trl import get_peft_config, get_quantization_config
 
-from ..trainers.options import option
+from ..setup.options import option
 
 __all__ = ["ModelConfig", "ScriptArguments", "get_kbit_device_map", "get_peft_config", "get_quantization_config"]
 

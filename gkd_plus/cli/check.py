@@ -11,7 +11,7 @@ import transformers
 
 from ..check.suite import Result, run_checks
 from ..distributed import rank, world_size
-from ..trainers.guards import uses_fsdp
+from ..setup.launch import uses_fsdp
 from .terminal import printable
 
 _PACKAGES = "gkd-plus torch transformers trl peft accelerate datasets deepspeed triton flash-attn bitsandbytes vllm"

@@ -12,7 +12,7 @@ from datasets import Dataset
 
 from ..data.prepare import count_rows
 from ..losses.functional import IGNORE
-from ..trainers.plan import Plan, make_plan
+from ..setup.plan import Plan, make_plan
 from .arguments import get_peft_config
 from .memory import Work, estimate, measure
 from .recipe import Recipe

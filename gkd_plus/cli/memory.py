@@ -8,7 +8,7 @@ from peft import get_peft_model
 
 from ..losses.single_pass import GPU_BLOCK_BYTES
 from ..models.shrink import depths
-from ..teacher.loading import skeleton
+from ..teachers.loading import skeleton
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import Environment
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..trainers.checkpoints import last_whole_checkpoint
-from ..trainers.sample_eval import read_samples
+from ..evaluation.samples import read_samples
+from ..runs.checkpoints import last_whole_checkpoint
 
 _NOT_CURVES = ("step", "epoch", "time/", "train_", "total_", "share/", "num_")
 _MOST_POINTS = 400

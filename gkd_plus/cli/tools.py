@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
+from ..evaluation.samples import SampleEvaluation
 from ..models.shrink import LAYER_MAP, shrink_model
-from ..teacher import cache_format
-from ..teacher.cache_writer import CacheWriter, Split
-from ..teacher.compatibility import describe
-from ..trainers.sample_eval import SampleEvaluation
+from ..teachers import cache_format
+from ..teachers.cache_writer import CacheWriter, Split
+from ..teachers.compatibility import describe
 from .recipe import Recipe
 from .terminal import table
 

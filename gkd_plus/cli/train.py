@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ..generation.quality import reference_scores
-from ..trainers.checkpoints import checkpoint_to_resume
-from ..trainers.sample_eval import read_samples
+from ..evaluation.samples import read_samples
+from ..evaluation.text import reference_scores
+from ..runs.checkpoints import checkpoint_to_resume
 from .recipe import parse_recipe
 from .terminal import printable, table
 

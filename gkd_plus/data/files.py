@@ -4,7 +4,6 @@ The loaders of `datasets` force one schema on all rows, turn "007" into 7 and "N
 line at fault. Here each row travels as JSON text beside its place in the file, and `formats` interprets it.
 """
 
-import codecs
 import csv
 import json
 from collections.abc import Iterator
@@ -22,10 +21,9 @@ Rows = Iterator[tuple[str, Any]]
 
 
 def open_text(path: Path) -> TextIO:
-    """Open as UTF-8, or as UTF-16 after its byte-order mark, with every kind of line end read as a newline."""
+    """Open as UTF-8, UTF-16 or UTF-32, with every kind of line end read as a newline."""
     with path.open("rb") as file:
-        start = file.read(2)
-    return path.open(encoding="utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return path.open(encoding=json.detect_encoding(file.read(4)))
 
 
 def read_file(path: Path, streaming: bool = False) -> Dataset | IterableDataset:
@@ -96,6 +94,15 @@ def _json_values(text: str, path: Path, lines_before: int) -> Iterator[tuple[int
         line, position = line + text.count("\n", position, end), end
 
 
+def _delimiter(header: str, usual: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted([usual, *",;\t|"], key=header.count, reverse=True)  # If a name holds one of the others.
+    try:
+        return sniffer.sniff(header, delimiters=",;\t|").delimiter
+    except csv.Error:  # A single column has none.
+        return usual
+
+
 def _csv_rows(file: TextIO, path: Path) -> Rows:
     lines, skipped, delimiter = _lines(file, path), 0, None
     for header_line in lines:
@@ -106,7 +113,7 @@ def _csv_rows(file: TextIO, path: Path) -> Rows:
             break
     else:
         return
-    delimiter = delimiter or max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=header_line.count)
+    delimiter = delimiter or _delimiter(header_line, usual="\t" if path.suffix.lower() == ".tsv" else ",")
     padded = f"{delimiter} " in header_line
     header = [name.strip() for name in next(csv.reader([header_line], delimiter=delimiter, skipinitialspace=True))]
     named = [name.lower() for name in header if name]

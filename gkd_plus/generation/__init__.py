@@ -1,1 +1,1 @@
-"""Whose completions a step uses, and how they are sampled."""
+"""Sampling from a model, with a KV cache."""

@@ -1,30 +1,29 @@
 """Finds tied weights, such as a head and its embeddings, and separates them where an adapter has made them differ."""
 
-from collections import Counter
 from copy import deepcopy
-from typing import Any
 
+from accelerate.utils import find_tied_parameters
+from peft import PeftModel
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
+from transformers import PreTrainedModel
 
 from .._compat import adapter_layers
 
 
-def tied_ids(model: nn.Module) -> set[int]:
-    """The `id` of each parameter that `model` holds under more than one name."""
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    return {key for key, count in uses.items() if count > 1}
+def is_tied(model: nn.Module, parameter: nn.Parameter) -> bool:
+    """Whether `model` holds the parameter under more than one name."""
+    return any(model.get_parameter(names[0]) is parameter for names in find_tied_parameters(model))
 
 
 def _untie(model: nn.Module, layers: list[nn.Module]) -> None:
     """Give its own copy to each user of a tied parameter that one of `layers` holds."""
-    shared = tied_ids(model)
-    # Holds the originals, so that no copy can be given the id of one that has been freed.
-    tied = {id(p): p for layer in layers for p in layer.parameters() if id(p) in shared}
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if id(parameter) in tied:
-                setattr(module, name, deepcopy(parameter))
+    held = {parameter for layer in layers for parameter in layer.parameters()}
+    for names in find_tied_parameters(model):
+        if (shared := model.get_parameter(names[0])) in held:
+            for name in names:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, deepcopy(shared))
 
 
 def untie_replaced_layers(model: nn.Module) -> None:
@@ -32,7 +31,7 @@ def untie_replaced_layers(model: nn.Module) -> None:
     _untie(model, [layer.original_module for layer in model.modules() if isinstance(layer, ModulesToSaveWrapper)])
 
 
-def merged(model: Any) -> Any:
+def merged(model: PeftModel) -> PreTrainedModel:
     """Uses `model` up. PEFT alone would merge an adapter on one of two tied layers into the other as well."""
     base = model.get_base_model()
     base.config = deepcopy(base.config)  # PEFT records in it that the layers are no longer tied.

@@ -1,1 +1,1 @@
-"""The trainers, their configs and the behaviour they share."""
+"""The public trainers, their configs, and the bridge from `Trainer` to a `Step`."""

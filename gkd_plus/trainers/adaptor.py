@@ -13,11 +13,11 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArgu
 from ..distributed import together
 from ..models.projections import PREFIX, attach_projections, join_optimizer
 from ..models.replica import inference
-from .adaptor_terms import Found, paired, read_adaptor, weighted_terms
-from .checkpoints import SafeCheckpoints
-from .guards import refuse_data_parallel, stop_unless_finite, student_is_sharded
-from .options import DivergenceOptions, HiddenOptions, check_range, option, upgraded
-from .tally import Tally
+from ..runs.checkpoints import SafeCheckpoints
+from ..setup.launch import refuse_data_parallel, stop_unless_finite, student_is_sharded
+from ..setup.options import DivergenceOptions, HiddenOptions, check_range, option, upgraded
+from ..tally import Tally
+from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms
 
 Adaptor = Callable[[Any, Any], Mapping[str, Any]]
 

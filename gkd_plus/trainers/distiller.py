@@ -18,13 +18,13 @@ from ..generation.sampling import Ids, Sampling
 from ..models.hidden import HiddenMatch
 from ..models.projections import join_optimizer
 from ..models.tying import untie_replaced_layers
-from ..teacher.cache import CachedTeacher
-from .assembly import build_teacher
-from .guards import stop_unless_finite, uses_fsdp
+from ..runs.saving import StudentSaving
+from ..setup.launch import stop_unless_finite, uses_fsdp
+from ..setup.models import build_teacher
+from ..setup.plan import Plan, layer_maps
+from ..tally import Tally
+from ..teachers.cached import CachedTeacher
 from .objective import Objective, Weights
-from .plan import Plan, layer_maps
-from .saving import StudentSaving
-from .tally import Tally
 from .window import build_window, collate
 
 _TIMES = ("time/generate", "time/teacher", "time/student")

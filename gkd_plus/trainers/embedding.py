@@ -25,10 +25,18 @@ from ..data.pairs import PAIR_COLUMNS, prepare_pairs
 from ..distributed import gathered, rank, together, world_size
 from ..losses.contrastive import false_negatives, similarities
 from ..losses.functional import divergence_loss
-from ..teacher.loading import loading_kwargs
-from .checkpoints import SafeCheckpoints
-from .guards import refuse_data_parallel, stop_unless_finite, student_is_sharded
-from .options import DivergenceOptions, TeacherNameOptions, check_choice, check_columns, check_range, option, upgraded
+from ..runs.checkpoints import SafeCheckpoints
+from ..setup.launch import refuse_data_parallel, stop_unless_finite, student_is_sharded
+from ..setup.options import (
+    DivergenceOptions,
+    TeacherNameOptions,
+    check_choice,
+    check_columns,
+    check_range,
+    option,
+    upgraded,
+)
+from ..teachers.loading import loading_kwargs
 
 
 @dataclass

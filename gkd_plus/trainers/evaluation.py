@@ -7,8 +7,8 @@ import torch
 
 from ..data.layouts import Batch
 from ..distributed import gather_rows, reshard
+from ..tally import Tally
 from .distiller import Distiller
-from .tally import Tally
 
 
 class EvaluatingDistiller(Distiller):

@@ -11,11 +11,11 @@ from ..data.collator import RowCollator, pad_id
 from ..data.layouts import Batch, CausalLayout
 from ..distributed import world_size
 from ..generation.sampling import Sampling
-from .assembly import load_student
+from ..setup.models import load_student
+from ..setup.options import GenerationOptions, TokenOptions, VllmOptions, check_choice, option, upgraded
+from ..setup.plan import make_plan
 from .causal import around_trl_init, choose_padding
 from .on_policy import OnPolicyDistiller
-from .options import GenerationOptions, TokenOptions, VllmOptions, check_choice, option, upgraded
-from .plan import make_plan
 
 
 @dataclass
@@ -67,7 +67,7 @@ class GKDTrainer(OnPolicyDistiller, TrlGKDTrainer):
         plan = make_plan(args, model, teacher_model, processing_class)
         plan.formatting_func = formatting_func
         if args.use_vllm:
-            from ..generation.vllm import VllmSampler, refuse_for_vllm
+            from ..rollouts.vllm import VllmSampler, refuse_for_vllm
 
             refuse_for_vllm(plan.student.config, peft_config, self._samples_its_own_way())
         layout = CausalLayout(pad_id(plan.student.tokenizer))

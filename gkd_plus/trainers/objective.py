@@ -13,7 +13,7 @@ from ..losses.functional import IGNORE
 from ..losses.single_pass import Projection, single_pass_loss
 from ..models.head import HeadReader, check_head
 from ..models.hidden import HiddenMatch, States
-from .tally import Tally
+from ..tally import Tally
 
 
 @dataclass(frozen=True)

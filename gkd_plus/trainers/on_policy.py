@@ -10,13 +10,13 @@ from .._compat import disable_dropout_in_model
 from ..data.collator import pad_id
 from ..data.layouts import Batch, CausalLayout
 from ..distributed import any_rank, is_sharded, rank
+from ..evaluation.samples import SampleEvaluation
 from ..generation.sampling import Ids, Sampling, sample
-from ..generation.sources import choose_source, derived_seed
 from ..losses.functional import IGNORE
 from ..models.replica import replica
+from ..rollouts.sources import choose_source, derived_seed
+from ..setup.plan import Plan
 from .evaluation import EvaluatingDistiller
-from .plan import Plan
-from .sample_eval import SampleEvaluation
 from .window import collate
 
 

@@ -14,10 +14,10 @@ from ..data.layouts import Batch, Seq2SeqLayout, pad
 from ..distributed import is_sharded, reshard
 from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
-from .assembly import load_student
+from ..setup.models import load_student
+from ..setup.options import GenerationOptions, TokenOptions, check_range, option, upgraded
+from ..setup.plan import make_plan
 from .on_policy import OnPolicyDistiller
-from .options import GenerationOptions, TokenOptions, check_range, option, upgraded
-from .plan import make_plan
 
 
 @dataclass

@@ -10,12 +10,12 @@ from ..data.collator import pad_id
 from ..data.layouts import CausalLayout
 from ..data.prepare import check_vocabulary
 from ..data.trl_rows import to_trl_format
-from .assembly import load_student
+from ..setup.models import load_student
+from ..setup.options import TokenOptions, option, upgraded
+from ..setup.plan import make_plan
 from .causal import around_trl_init, choose_padding
 from .evaluation import EvaluatingDistiller
 from .objective import Weights
-from .options import TokenOptions, option, upgraded
-from .plan import make_plan
 
 
 @dataclass

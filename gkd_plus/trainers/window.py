@@ -8,9 +8,9 @@ import torch
 
 from ..data.layouts import Batch, CausalLayout, Row
 from ..generation.sampling import Ids
-from ..generation.sources import SOURCES
 from ..losses.functional import IGNORE
-from .tally import Tally
+from ..rollouts.sources import SOURCES
+from ..tally import Tally
 
 
 def collate(layout: CausalLayout, rows: list[Row]) -> Batch:

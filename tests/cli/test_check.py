@@ -6,7 +6,7 @@ from gkd_plus.check import suite
 from gkd_plus.cli.main import run
 from gkd_plus.generation import decoding
 from gkd_plus.losses import rows
-from gkd_plus.teacher import loading
+from gkd_plus.teachers import loading
 from tests.ranks.launch import accelerate, assert_succeeded, needs_deepspeed, python
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ..distributed import gathered
+from .distributed import gathered
 
 
 class Tally:

@@ -16,12 +16,12 @@ from tqdm.auto import tqdm
 from ..data.layouts import Row
 from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
 from ..generation.sampling import Sampling
-from ..generation.sources import derived_seed
 from ..losses.functional import IGNORE
+from ..rollouts.sources import derived_seed
 from . import cache_format as disk
-from .cache import sampling_fingerprint
+from .cached import sampling_fingerprint
 from .compatibility import ModelInfo
-from .live import LiveTeacher
+from .local import LiveTeacher
 
 SHARD_ROWS = 256
 

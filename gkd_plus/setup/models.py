@@ -9,11 +9,11 @@ from transformers import AutoModelForSeq2SeqLM, set_seed
 from .._compat import create_model_from_path
 from ..data.layouts import CausalLayout
 from ..distributed import is_sharded, note, world_size
-from ..teacher.cache import CachedTeacher
-from ..teacher.compatibility import find_file
-from ..teacher.live import AdapterOff, LiveTeacher
-from ..teacher.loading import load_teacher
-from .guards import student_is_sharded, uses_zero3
+from ..teachers.cached import CachedTeacher
+from ..teachers.compatibility import find_file
+from ..teachers.loading import load_teacher
+from ..teachers.local import AdapterOff, LiveTeacher
+from .launch import student_is_sharded, uses_zero3
 from .plan import Plan
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import sort_checkpoints
 
 from .._compat import saving_on_any_rank
 from ..distributed import gathered, note, reshard, together
@@ -26,8 +27,8 @@ def _is_whole(checkpoint: Path) -> bool:
 
 def checkpoints(folder: str | Path) -> list[Path]:
     """Newest first."""
-    found = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+    found = map(Path, reversed(sort_checkpoints(str(folder))))
+    return [path for path in found if path.name.removeprefix("checkpoint-").isdigit()]  # Not a user's renamed copy.
 
 
 def last_whole_checkpoint(folder: str | Path) -> Path | None:

@@ -9,10 +9,10 @@ import torch
 
 from ..data.layouts import Row
 from ..distributed import gathered, together
-from ..generation.quality import reference_scores, repetition
 from ..losses.functional import IGNORE
-from .tally import Tally
-from .window import collate
+from ..tally import Tally
+from ..trainers.window import collate
+from .text import reference_scores, repetition
 
 FOLDER, VERSION = "samples", 1
 _WITH_TEACHER = 8  # So many rows also get the teacher's completion, and each token's divergence.

@@ -6,7 +6,7 @@ from datasets import Dataset
 from torch.testing import assert_close
 
 from gkd_plus.cli.main import run
-from gkd_plus.teacher import cache_format, cache_writer
+from gkd_plus.teachers import cache_format, cache_writer
 from tests import tiny
 from tests.tiny import gkd, logged, weights
 

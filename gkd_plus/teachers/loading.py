@@ -20,7 +20,7 @@ from trl.models import prepare_deepspeed
 
 from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
 from ..distributed import is_sharded, note, together, world_size
-from ..models.tying import tied_ids
+from ..models.tying import is_tied
 from .compatibility import ModelInfo, find_file
 
 
@@ -171,7 +171,7 @@ def _shard(model: Any, offload: bool, device: torch.device) -> nn.Module:
     stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
     units = [layer for stack in outermost for layer in stack if not isinstance(layer, nn.ModuleList | nn.ModuleDict)]
-    if id(model.get_input_embeddings().weight) not in tied_ids(model):
+    if not is_tied(model, model.get_input_embeddings().weight):
         units.append(model.get_input_embeddings())
     for unit in units:
         fully_shard(unit, reshard_after_forward=True, **options)

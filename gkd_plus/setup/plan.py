@@ -17,11 +17,11 @@ from ..data.prepare import prepare_dataset
 from ..distributed import main_first, note
 from ..losses.features import layer_pairs
 from ..models.shrink import depths
-from ..teacher import cache_format
-from ..teacher.cache import open_manifest
-from ..teacher.compatibility import Compatibility, ModelInfo, check_pair, describe
-from ..teacher.loading import inherited_attention, loading_kwargs, should_shard
-from .guards import refuse_data_parallel, student_is_sharded, uses_fsdp
+from ..teachers import cache_format
+from ..teachers.cached import open_manifest
+from ..teachers.compatibility import Compatibility, ModelInfo, check_pair, describe
+from ..teachers.loading import inherited_attention, loading_kwargs, should_shard
+from .launch import refuse_data_parallel, student_is_sharded, uses_fsdp
 
 
 @dataclass

@@ -10,7 +10,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from .._compat import shadowed
 from ..distributed import gathered, note, rank
-from .sampling import Ids, Sampling
+from ..generation.sampling import Ids, Sampling
 
 # The settings of a generation config that vLLM has too, each with the value that turns it off.
 _FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -1,0 +1,1 @@
+"""How the rows of a micro-batch lie in a model's inputs."""

@@ -1,0 +1,1 @@
+"""Whose completions a step trains on."""

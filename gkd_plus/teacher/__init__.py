@@ -1,1 +1,0 @@
-"""Loading, checking, sharding and caching the teacher."""

@@ -1,0 +1,1 @@
+"""The teachers, and how one is checked, loaded, sharded and cached."""
