@@ -18,7 +18,6 @@ from transformers import AutoTokenizer, TrainerCallback
 
 import gkd_plus
 from gkd_plus.data.formats import read_example
-from gkd_plus.evaluation.samples import SampleEvaluation
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M"
 METHODS: dict[str, dict[str, Any] | None] = {
@@ -109,9 +108,8 @@ def run(name: str, args: argparse.Namespace, done: dict[str, Any]) -> dict[str, 
 
 def judge_samples(judge: Any, folder: Path) -> dict[str, Any]:
     """The scores of each test row's greedy sample."""
-    read = judge._row_reader(judge.train_dataset)
-    rows = sorted((read(i)[0] for i in range(len(judge.train_dataset))), key=lambda row: len(row.prompt))
-    samples = SampleEvaluation(judge)
+    rows = sorted(judge.row_reader()(list(judge.train_dataset)), key=lambda row: len(row.prompt))
+    samples = judge.parts.sample_evaluation(judge.parts.evaluation_sampler())
     with torch.no_grad(), judge.accelerator.autocast():
         for start in range(0, len(rows), 44):
             samples.add(rows[start : start + 44])

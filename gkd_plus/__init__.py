@@ -1,7 +1,28 @@
 """Knowledge distillation for TRL: right on any number of ranks, fast and small."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .callbacks import LogCompletionsCallback
+    from .cli.arguments import (
+        ModelConfig,
+        ScriptArguments,
+        get_kbit_device_map,
+        get_peft_config,
+        get_quantization_config,
+    )
+    from .cli.parser import TrlParser
+    from .data.collator import AlignmentCollator
+    from .losses.functional import divergence_loss, fused_divergence_loss
+    from .models.shrink import shrink_model
+    from .trainers.adaptor import AdaptorConfig, AdaptorTrainer
+    from .trainers.embedding import EmbeddingConfig, EmbeddingTrainer
+    from .trainers.gkd import GKDConfig, GKDTrainer
+    from .trainers.seq2seq import Seq2SeqGKDConfig, Seq2SeqGKDTrainer
+    from .trainers.sft import SFTConfig, SFTTrainer
 
 # Loaded on first use, so that the losses need torch alone and sentence-transformers stays an extra.
 _HOMES = {
@@ -19,7 +40,7 @@ _HOMES = {
     "divergence_loss": ".losses.functional",
     "fused_divergence_loss": ".losses.functional",
     "shrink_model": ".models.shrink",
-    "LogCompletionsCallback": ".trainers.callbacks",
+    "LogCompletionsCallback": ".callbacks",
     "TrlParser": ".cli.parser",
     "ModelConfig": ".cli.arguments",
     "ScriptArguments": ".cli.arguments",
@@ -27,13 +48,36 @@ _HOMES = {
     "get_peft_config": ".cli.arguments",
     "get_quantization_config": ".cli.arguments",
 }
-__all__ = sorted(_HOMES)
+__all__ = [
+    "AdaptorConfig",
+    "AdaptorTrainer",
+    "AlignmentCollator",
+    "EmbeddingConfig",
+    "EmbeddingTrainer",
+    "GKDConfig",
+    "GKDTrainer",
+    "LogCompletionsCallback",
+    "ModelConfig",
+    "SFTConfig",
+    "SFTTrainer",
+    "ScriptArguments",
+    "Seq2SeqGKDConfig",
+    "Seq2SeqGKDTrainer",
+    "TrlParser",
+    "divergence_loss",
+    "fused_divergence_loss",
+    "get_kbit_device_map",
+    "get_peft_config",
+    "get_quantization_config",
+    "shrink_model",
+]
 
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -1,20 +1,30 @@
-"""Every use of a private or experimental part of TRL, transformers, PEFT or bitsandbytes."""
+"""Every use of a private or experimental part of another library.
+
+The one exception is that our trainers override and call the protected hooks of their own base classes.
+"""
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
+import trl
+from accelerate import Accelerator
 from accelerate.utils import patch_environment
+from datasets import Dataset
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
+from trl.chat_template_utils import get_training_chat_template
 from trl.import_utils import TRLExperimentalWarning
 from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
@@ -29,7 +39,7 @@ HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revis
 
 
 @contextmanager
-def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
+def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of one object for the length of a block."""
     state, absent = vars(owner), object()
     before, state[name] = state.get(name, absent), value
@@ -42,9 +52,105 @@ def shadowed(owner: object, name: str, value: Any) -> Iterator[None]:
             state[name] = before
 
 
+@contextmanager
+def around_trl_init(model: PreTrainedModel, args: TrainingArguments) -> Iterator[None]:
+    """Undo two things that serve only TRL's own loss: its refusal of LoRA on the head, and its patched `forward`."""
+    core = model.get_base_model() if isinstance(model, PeftModel) else model
+    real_head, forward = core.get_output_embeddings, vars(core).get("forward")
+
+    def bare_head() -> nn.Module:
+        return getattr(real_head(), "base_layer", real_head())
+
+    # The model is already loaded with these, and TRL would warn that they are ignored.
+    with shadowed(core, "get_output_embeddings", bare_head), shadowed(args, "model_init_kwargs", None):
+        yield
+    vars(core).pop("forward", None)
+    if forward is not None:
+        core.forward = forward
+
+
+def tokenized_by_trl(
+    dataset: Dataset, split: str, train: Dataset, tokenizer: PreTrainedTokenizerBase, args: trl.SFTConfig
+) -> Dataset:
+    """What `trl.SFTTrainer` makes of a split, without its model. The first row of `train` decides the masks."""
+    if (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
+        return dataset
+    only_completions = args.completion_only_loss
+    if only_completions is None:
+        only_completions = {"prompt", "completion"} <= set(train[0])
+    template = None
+    if args.assistant_only_loss:
+        template = get_training_chat_template(tokenizer, require_prefix_preservation=False)
+    trainer = SimpleNamespace(_tokenizer=tokenizer, chat_template=template, completion_only_loss=only_completions)
+    packing = args.packing if split == "train" or args.eval_packing is None else args.eval_packing
+    return trl.SFTTrainer._prepare_dataset(trainer, dataset, tokenizer, args, packing, None, split)
+
+
+def json_options(config: type[TrainingArguments]) -> list[str]:
+    """The options that `config` parses when they are given as JSON text. A subclass lists its own beside them."""
+    return list(config._VALID_DICT_FIELDS)
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """As if the process saw only its first GPU."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
+@contextmanager
+def deepspeed_update_held_back(accelerator: Accelerator) -> Iterator[None]:
+    """DeepSpeed updates the weights inside a step's last backward pass. This makes it wait for the end of the block."""
+    if getattr(accelerator, "deepspeed_engine_wrapped", None) is None:
+        yield
+        return
+    engine = accelerator.deepspeed_engine_wrapped.engine
+    update, held = engine.step, []
+    with shadowed(engine, "step", lambda *args, **kwargs: held.append(partial(update, *args, **kwargs))):
+        yield
+    for call in held:
+        call()
+
+
+def attention_name(config: PreTrainedConfig) -> str:
+    return config._attn_implementation or ""
+
+
+def forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """With a device map or offloading, accelerate wraps the real `forward` in one that fetches the weights."""
+    return shadowed(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", forward)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_onednn_linear() -> bool:
+    operators = ("_reorder_linear_weight", "_linear_pointwise")
+    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
+
+
+def onednn_weight(weight: Tensor, rows: int) -> Tensor:
+    """`weight` in the arrangement that suits inputs of about so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def onednn_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+
+
+def never_export(model: nn.Module, names: set[str]) -> None:
+    """Even a direct `save_pretrained` then leaves these parameters out."""
+    if "_keys_to_ignore_on_save" in vars(model):
+        vars(model)["_keys_to_ignore_on_save"] |= names
+
+
+def new_model_like(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+    return type(model)._from_config(config, dtype=model.dtype)
+
+
 def empty_copy(module: nn.Module, keep_hooks: bool) -> nn.Module:
     """A module like this one, in eval mode and outside FSDP, whose parameters and submodules are yet to be set."""
-    copy: nn.Module = object.__new__(next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)))
+    plain = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    copy = cast(nn.Module, object.__new__(plain))
     bound_to_the_original = ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module")
     state = vars(copy)
     for name, value in vars(module).items():
@@ -120,7 +226,7 @@ def checkpoint_files(name: str, kwargs: dict[str, Any]) -> list[str]:
     return files
 
 
-def load_weights_into_shards(model: Any, name: str, kwargs: dict[str, Any], device: torch.device) -> None:
+def load_weights_into_shards(model: PreTrainedModel, name: str, kwargs: dict[str, Any], device: torch.device) -> None:
     """Fill a sharded model on the meta device. transformers reads only this rank's slice of each DTensor.
 
     `from_pretrained(distributed_config=...)` does the same, but always onto the GPU, which defeats offloading.

@@ -1,36 +1,79 @@
-"""Means over ranks and steps, for the logs."""
+"""Means over ranks and steps for the logs, and the guard against a non-finite loss.
 
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+Values stay on the device during a step. At its end, one reduction and one read serve both.
+"""
+
+import zlib
 
 import torch
+import torch.nn.functional as F
+from accelerate.utils import reduce
+from torch import Tensor
 
-from .distributed import gathered
+from .distributed import gathered, rank, world_size
+from .types import Stats
+
+_ROOM = 256  # For sums and counts. The reduction has one size, so that ranks that disagree on names cannot hang.
 
 
 class Tally:
-    def __init__(self) -> None:
-        self.sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device or torch.device("cpu")
+        self._own: dict[str, tuple[Tensor | float, Tensor | float]] = {}  # This rank's, since the last reduction.
+        self._not_finite: Tensor | float = 0.0
+        self._settled: dict[str, tuple[float, float]] | None = None  # All ranks', since the last flush.
 
-    def add(self, name: str, total: float, count: float = 1) -> None:
-        self.sums[name][0] += total
-        self.sums[name][1] += count
+    def add(self, name: str, total: Tensor | float, count: Tensor | float = 1) -> None:
+        before = self._own.get(name, (0.0, 0.0))
+        self._own[name] = before[0] + self._detached(total), before[1] + self._detached(count)
 
-    @contextmanager
-    def timing(self, name: str, device: torch.device) -> Iterator[None]:
-        """Add the block's seconds to `name`, whose count is kept elsewhere."""
-        start = time.perf_counter()
-        yield
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
-        self.add(name, time.perf_counter() - start, 0)
+    def update(self, stats: Stats) -> None:
+        for name, (total, count) in stats.items():
+            self.add(name, total, count)
+
+    def watch(self, loss: Tensor) -> None:
+        self._not_finite = self._not_finite + self._detached(loss.isfinite().all().logical_not())
+
+    def close_step(self, step: int) -> None:
+        """Call this on all ranks before the update. An overflow of fp16 gradients is the scaler's business."""
+        if failed := self._settle():
+            raise FloatingPointError(
+                f"The loss is not finite at step {step + 1} on {', '.join(f'rank {each}' for each in failed)}. "
+                "Training stopped before that update. If one model rules out (-inf) a token that the other allows, a "
+                "KL is infinite: use `jsd` or a skew KL. Otherwise look for fp16 activations that overflow (use bf16) "
+                "or a learning rate that is too high."
+            )
 
     def flush(self) -> dict[str, float]:
         """The means since the last flush. All ranks must call this."""
-        everyone = Tally()
-        for name, (total, count) in gathered(list(self.sums.items())):
-            everyone.add(name, total, count)
-        self.sums.clear()
-        return {name: total / count for name, (total, count) in everyone.sums.items() if count}
+        if self._settled is None:
+            self._settle()
+        settled, self._settled = self._settled or {}, None
+        return {name: total / count for name, (total, count) in settled.items() if count}
+
+    def _detached(self, value: Tensor | float) -> Tensor | float:
+        return value.detach().to(self.device, torch.float32).reshape(()) if isinstance(value, Tensor) else value
+
+    def _vector(self, values: list[Tensor | float], size: int, start: int = 0) -> Tensor:
+        parts = [x if isinstance(x, Tensor) else torch.full((), float(x), device=self.device) for x in values]
+        vector = torch.stack(parts) if parts else torch.zeros(0, device=self.device)
+        return F.pad(vector, (start, size - start - len(parts)))
+
+    def _settle(self) -> list[int]:
+        """Sum over the ranks, and return those whose loss was not finite."""
+        own, not_finite, self._own, self._not_finite = self._own, self._not_finite, {}, 0.0
+        values = [value for pair in own.values() for value in pair]
+        fingerprint = zlib.crc32(repr(list(own)).encode()) >> 8  # Small enough to be exact in fp32.
+        about_rank = self._vector([not_finite, fingerprint], 2 * world_size(), start=2 * rank())
+        vector = torch.cat([self._vector(values[:_ROOM], _ROOM), about_rank])
+        read = (reduce(vector, "sum") if world_size() > 1 else vector).tolist()
+
+        if len(set(read[_ROOM + 1 :: 2])) == 1 and len(values) <= _ROOM:
+            sums = list(zip(own, read[0::2], read[1::2], strict=False))
+        else:
+            sums = gathered([(name, float(total), float(count)) for name, (total, count) in own.items()])
+        self._settled = self._settled or {}
+        for name, total, count in sums:
+            before = self._settled.get(name, (0.0, 0.0))
+            self._settled[name] = before[0] + total, before[1] + count
+        return [each for each, flag in enumerate(read[_ROOM::2]) if flag]

@@ -3,12 +3,11 @@
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from .._compat import outside_student_sharding, saving_on_any_rank
 from ..losses.functional import IGNORE
@@ -26,7 +25,7 @@ class Bench:
         """Of the `student`, its `adapter` or the `teacher`."""
         return str(self.folder / name)
 
-    def load(self, name: str, **options: Any) -> Any:
+    def load(self, name: str, **options: object) -> PreTrainedModel:
         """A whole model on the device, whatever the launcher shards. `adapter` is the student with LoRA."""
         with outside_student_sharding():
             model = AutoModelForCausalLM.from_pretrained(self.path("student" if name == "adapter" else name), **options)
@@ -51,7 +50,7 @@ class Bench:
             tokenizer.save_pretrained(self.path(name))
 
 
-def _exact_in_bf16(model: Any) -> Any:
+def _exact_in_bf16(model: PreTrainedModel) -> PreTrainedModel:
     """A bf16 run and its fp32 reference then start from the same weights."""
     for parameter in model.parameters():
         parameter.data.copy_(parameter.data.bfloat16())

@@ -1,19 +1,20 @@
 """Checks of one fast path at a time. Each returns its error against the plain reference."""
 
 import warnings
-from types import SimpleNamespace
 
 import torch
 from transformers import GenerationConfig
 from transformers.utils import is_flash_attn_2_available
 
-from ..data.layouts import CausalLayout, Row
 from ..generation.sampling import Sampling, sample
+from ..layouts.checked import CheckedLayout
+from ..layouts.padded import PaddedLayout
 from ..losses.divergences import DIVERGENCES
-from ..losses.functional import IGNORE, fused_divergence_loss
+from ..losses.functional import fused_divergence_loss
 from ..losses.kernel_choice import KernelMismatchWarning
 from ..models.replica import replica
-from ..trainers.causal import choose_padding
+from ..setup.layouts import causal_layout
+from ..types import Row
 from . import reference
 from .bench import VOCAB, Bench, rows
 
@@ -48,11 +49,12 @@ def padding_free(bench: Bench, attention: str, dtype: torch.dtype) -> float:
     if "flash" in attention and not is_flash_attn_2_available():
         raise Skipped("flash-attn is not installed")
     fast, plain = bench.load("student", attn_implementation=attention, dtype=dtype), bench.load("student")
-    layout = CausalLayout(pad_id=0)
-    choose_padding(layout, SimpleNamespace(pad_to_multiple_of=None, padding_free=True), fast)
-    batch = layout.batch([Row(row["input_ids"], row["labels"]) for row in rows(5)])
-    inputs, targets = layout.model_inputs({name: value.to(bench.device) for name, value in batch.items()})
-    logits = fast(**inputs, use_cache=False).logits[targets != IGNORE], reference.supervised_logits(plain, rows(5))
+    layout = causal_layout(fast, "student", True, PaddedLayout(bench.device))
+    if isinstance(layout, CheckedLayout):  # It would hide a fault by padding instead.
+        layout = layout.fast
+    packed = layout.pack([Row(row["input_ids"], row["labels"]) for row in rows(5)])
+    flat = packed.places["layers"].select(fast(**packed.inputs, use_cache=False).logits)
+    logits = flat, reference.supervised_logits(plain, rows(5))
     gradients = [
         torch.autograd.grad(values.float().logsumexp(-1).sum(), list(model.parameters()))
         for values, model in zip(logits, (fast, plain), strict=True)

@@ -1,10 +1,10 @@
 """The slow and obvious way to compute what the fast paths compute. It shares no code with them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..losses.functional import IGNORE
 
@@ -27,12 +27,12 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, name: str = "jsd"
     return formulas[name]()
 
 
-def logits(model: Any, ids: list[int]) -> Tensor:
+def logits(model: PreTrainedModel, ids: list[int]) -> Tensor:
     """`[length, vocab]` for one row alone, with no padding and no cache."""
     return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0]
 
 
-def supervised_logits(model: Any, rows: Sequence[dict[str, list[int]]]) -> Tensor:
+def supervised_logits(model: PreTrainedModel, rows: Sequence[dict[str, list[int]]]) -> Tensor:
     """`[tokens, vocab]`: the logits that predict each supervised token."""
     parts = []
     for row in rows:

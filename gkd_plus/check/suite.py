@@ -46,8 +46,8 @@ def checks(device: torch.device) -> list[Check]:
     precisions = [False] * (not launcher_mixes) + [True] * (has_bf16 or launcher_mixes)
     usual = precisions[0]
 
-    def step(name: str, bf16: bool = usual, **options: str | bool) -> Check:
-        run = partial(training.step, bf16=bf16, options=options)
+    def step(name: str, bf16: bool = usual, sharding: str = "auto", offload: bool = False) -> Check:
+        run = partial(training.step, bf16=bf16, sharding=sharding, offload=offload)
         return Check(f"{name}, {'bf16' if bf16 else 'fp32'}", run, BF16 if bf16 else FP32, collective=True)
 
     half, half_name = (torch.bfloat16, "bf16") if has_bf16 else (torch.float16, "fp16")
@@ -63,17 +63,17 @@ def checks(device: torch.device) -> list[Check]:
         ),
         Check("greedy sampler, fp32", parts.greedy_sampler, FP32),
         Check("random sampler, fp32", parts.random_sampler, _SAMPLING_NOISE),
-        *(step("training step", bf16, teacher_sharding="replicate") for bf16 in precisions),
+        *(step("training step", bf16, sharding="replicate") for bf16 in precisions),
     ]
     if world_size() > 1:
         return [
             *found,
-            step("step with a sharded teacher", teacher_sharding="shard"),
-            step("step with a sharded, offloaded teacher", teacher_sharding="shard", teacher_offload=True),
+            step("step with a sharded teacher", sharding="shard"),
+            step("step with a sharded, offloaded teacher", sharding="shard", offload=True),
         ]
     return [
         *found,
-        step("step with an offloaded teacher", teacher_offload=True),
+        step("step with an offloaded teacher", offload=True),
         Check("sharded teacher, fp32", partial(training.lone_sharded_teacher, offload=False), FP32),
         Check("sharded, offloaded teacher, fp32", partial(training.lone_sharded_teacher, offload=True), FP32),
     ]

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from datasets import Dataset
 from transformers import PrinterCallback
 
+from .._compat import use_one_gpu
 from ..distributed import full_tensor, reshard, world_size
 from ..teachers.compatibility import describe
 from ..teachers.loading import load_teacher
@@ -20,7 +21,7 @@ from .parts import Skipped, worst
 _RATE = 100.0  # So that the update is far larger than the rounding of 16-bit weights.
 
 
-def step(bench: Bench, bf16: bool, options: dict[str, str | bool]) -> float:
+def step(bench: Bench, bf16: bool, sharding: str = "auto", offload: bool = False) -> float:
     """The loss and the update of one SGD step on two micro-batches, against plain fp32 autograd on all its rows."""
     data = rows(4 * world_size())
     args = GKDConfig(
@@ -39,9 +40,10 @@ def step(bench: Bench, bf16: bool, options: dict[str, str | bool]) -> float:
         report_to="none",
         disable_tqdm=True,
         teacher_model_init_kwargs={"dtype": torch.bfloat16 if bf16 else torch.float32},
-        **options,
+        teacher_sharding=sharding,
+        teacher_offload=offload,
     )
-    args._n_gpu = min(args.n_gpu, 1)  # One process checks the first GPU, however many it sees.
+    use_one_gpu(args)  # One process checks the first GPU, however many it sees.
     trainer = GKDTrainer(bench.path("adapter"), bench.path("teacher"), args, train_dataset=Dataset.from_list(data))
     trainer.remove_callback(PrinterCallback)
     loss = trainer.train().training_loss

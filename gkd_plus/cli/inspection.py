@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from .._compat import use_one_gpu
 from ..data.prepare import count_rows
 from ..losses.functional import IGNORE
-from ..setup.plan import Plan, make_plan
+from ..setup.plan import Plan
 from .arguments import get_peft_config
 from .memory import Work, estimate, measure
 from .recipe import Recipe
@@ -23,10 +24,9 @@ _STREAM_ROWS = 2000
 
 def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     """Raises what training would raise."""
-    args = recipe.args
-    args._n_gpu = min(args.n_gpu, 1)  # How the run is launched is not known yet.
+    use_one_gpu(recipe.args)  # How the run is launched is not known yet.
     training, held_out = recipe.datasets()
-    plan = make_plan(args, recipe.model.model_name_or_path, None, None, seq2seq=recipe.job == "seq2seq", quiet=True)
+    plan = recipe.plan(quiet=True)
     print(f"Student: {plan.student.name}\nTeacher: {plan.teacher.name if plan.teacher else 'none'}")
     print(f"Compatible, over {plan.compatibility.vocab:,} tokens. Stop ids: {plan.compatibility.stop_ids}.")
     for message in plan.compatibility.notes:

@@ -57,20 +57,20 @@ def run(argv: list[str]) -> None:
     if options.command == "check":  # Some libraries look for kernels on the hub as they are imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help and usage errors do not wait for torch.
-    from . import check, inspection, recipe, report, tools, train
+    from . import cache, check, evaluate, inspection, recipe, report, shrink, train
 
     if options.command in _TRAINING:
         train.train(options.command, rest)
     elif options.command == "inspect":
         inspection.inspect(recipe.parse_recipe(options.job, rest), options.rows, options.ranks)
     elif options.command == "cache":
-        tools.cache(recipe.parse_recipe(options.job, rest))
+        cache.cache(recipe.parse_recipe(options.job, rest))
     elif options.command == "eval":
-        tools.evaluate(recipe.parse_recipe(options.job, rest), options.student)
+        evaluate.evaluate(recipe.parse_recipe(options.job, rest), options.student)
     elif options.command == "check":
         check.check(options.use_cpu)
     elif options.command == "shrink":
-        tools.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
+        shrink.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
     else:
         print(f"Wrote {report.write_report(options.run_dir, options.output)}")
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft import get_peft_model
+from peft import PeftConfig, get_peft_model
+from transformers import PreTrainedConfig
 
 from ..losses.single_pass import GPU_BLOCK_BYTES
 from ..models.shrink import depths
@@ -46,7 +47,7 @@ class Work:
     accumulates: bool  # Whether a step has several micro-batches.
 
 
-def measure(config: Any, kwargs: dict[str, Any], peft_config: Any = None) -> Size:
+def measure(config: PreTrainedConfig, kwargs: dict[str, Any], peft_config: PeftConfig | None = None) -> Size:
     model = skeleton(config, trust_remote_code=kwargs.get("trust_remote_code", False))
     parameters = trainable = model.num_parameters()
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight

@@ -1,16 +1,18 @@
 """A parsed recipe, and the data and trainer that it describes."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from transformers import set_seed
+from peft import PeftConfig
+from transformers import Trainer, TrainingArguments, set_seed
 from trl import DatasetMixtureConfig, get_dataset
 
 import gkd_plus
 
+from ..data.prepare import Rows
 from ..data.sources import has_splits, load_source
 from ..distributed import main_first
+from ..setup.plan import Plan, make_plan
 from .arguments import ModelConfig, ScriptArguments, get_kbit_device_map, get_peft_config, get_quantization_config
 from .parser import TrlParser
 
@@ -27,11 +29,11 @@ JOBS = {
 class Recipe:
     job: str
     script: ScriptArguments
-    args: Any
+    args: TrainingArguments  # The job's own config.
     model: ModelConfig
     mixture: DatasetMixtureConfig
 
-    def datasets(self) -> tuple[Any, Any]:
+    def datasets(self) -> tuple[Rows, Rows | None]:
         """The training set, and the evaluation set or None."""
         script = self.script
         if bool(script.dataset_name) == bool(self.mixture.datasets):
@@ -48,7 +50,7 @@ class Recipe:
             )
         return _first(train, script.max_train_samples), _first(held_out, script.max_eval_samples)
 
-    def _open(self) -> tuple[Any, Any]:
+    def _open(self) -> tuple[Rows, Rows | None]:
         script, streaming = self.script, self.script.dataset_streaming or self.mixture.streaming
         if script.dataset_name:
             train = load_source(script.dataset_name, script.dataset_train_split, script.dataset_config, streaming)
@@ -67,11 +69,14 @@ class Recipe:
             held_out = load_source(script.eval_dataset_name, script.dataset_test_split)
         return train, held_out
 
-    def peft_config_if_quantized(self) -> Any:
+    def peft_config_if_quantized(self) -> PeftConfig | None:
         """For commands that do not train. Trainer refuses a quantized model that has no adapter."""
         return get_peft_config(self.model) if self.model.load_in_4bit or self.model.load_in_8bit else None
 
-    def trainer(self, train: Any, held_out: Any, **overrides: Any) -> Any:
+    def plan(self, quiet: bool = False) -> Plan:
+        return make_plan(self.args, self.model.model_name_or_path, seq2seq=self.job == "seq2seq", quiet=quiet)
+
+    def trainer(self, train: Rows, held_out: Rows | None, **overrides: object) -> Trainer:
         options = {"model": self.model.model_name_or_path, "peft_config": get_peft_config(self.model)} | overrides
         if options["model"] is None:
             raise ValueError("There is no student. Set `model_name_or_path`.")
@@ -79,7 +84,7 @@ class Recipe:
         return kind(args=self.args, train_dataset=train, eval_dataset=held_out, **options)
 
 
-def _first(dataset: Any, count: int | None) -> Any:
+def _first(dataset: Rows | None, count: int | None) -> Rows | None:
     if dataset is None or count is None:
         return dataset
     return dataset.take(min(count, len(dataset)) if hasattr(dataset, "__len__") else count)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from transformers import EvalPrediction, PreTrainedTokenizerBase
+
 from ..evaluation.samples import read_samples
 from ..evaluation.text import reference_scores
 from ..runs.checkpoints import checkpoint_to_resume
@@ -36,7 +38,7 @@ def train(job: str, argv: list[str] | None = None) -> None:
         print(f"Saved to {args.output_dir}")
 
 
-def text_metrics(tokenizer: Any, found: Any) -> dict[str, float]:
+def text_metrics(tokenizer: PreTrainedTokenizerBase, found: EvalPrediction) -> dict[str, float]:
     texts = (tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (found.predictions, found.label_ids))
     scores = [reference_scores(*pair) for pair in zip(*texts, strict=True)]
     return {

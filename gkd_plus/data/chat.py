@@ -9,6 +9,7 @@ from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from .formats import Message, RowError
 
@@ -30,7 +31,9 @@ _HEADER = re.compile(rf"(?:{_TAG})(?:assistant|model)(?:{_TAG})?\s*$")
 class Chat:
     """A conversation and the template that renders it."""
 
-    def __init__(self, tokenizer: Any, messages: list[Message], template_kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, messages: list[Message], template_kwargs: dict[str, Any]
+    ) -> None:
         self.tokenizer, self.messages, self.kwargs = tokenizer, messages, template_kwargs
         # Runs of consecutive assistant messages, as (first, past the last). An opening greeting is context.
         self.answers: list[Span] = []

@@ -1,32 +1,69 @@
-"""One batch and one mask for both models."""
+"""From a data set's items to rows, and to one padded batch for users' own loops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
+from ..types import Row
+from .batches import CausalBatches, Tensors
 from .encoding import CausalEncoder, Encoder
-from .layouts import Batch, CausalLayout, Row
+from .formats import Item, cells_of
 from .lengths import Budget
+from .prepare import encoded_item, own_cells
 
 
-def pad_id(tokenizer: Any) -> int:
+def pad_id(tokenizer: PreTrainedTokenizerBase) -> int:
     """Padding is masked by position and never by id, so any token will do."""
     return next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
 
 
 class RowCollator:
-    """Pads prepared rows, and encodes any others first."""
+    """Takes prepared items as they are, and encodes any others first."""
 
-    def __init__(self, encoder: Encoder, layout: CausalLayout) -> None:
-        self.encoder, self.layout, self.tokenizer = encoder, layout, encoder.tokenizer
+    def __init__(self, encoder: Encoder, batches: CausalBatches) -> None:
+        self.encoder, self.batches, self.tokenizer = encoder, batches, encoder.tokenizer
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        if not all("prompt_ids" in row for row in rows):
-            rows = [vars(encoded) for encoded in self.encoder(rows, range(len(rows)))]
-        for index, row in enumerate(rows):
-            if not len(row["input_ids"]):
+    def __call__(self, rows: Sequence[Item]) -> dict[str, Any]:
+        return self.batches.padded(self.rows(rows))
+
+    def rows(self, items: Sequence[Item]) -> list[Row]:
+        if all("prompt_ids" in item for item in items):
+            encoded, columns = [encoded_item(item) for item in items], [own_cells(item) for item in items]
+        else:
+            encoded, columns = self.encoder(items, range(len(items))), [cells_of(item) for item in items]
+        rows = []
+        for index, (each, cells) in enumerate(zip(encoded, columns, strict=True)):
+            if not each.input_ids:
                 raise ValueError(f"Row {index} of the batch is blank, or `max_length` is too small for its template.")
-        keys = ("input_ids", "labels", "prompt_ids")
-        return self.layout.batch([Row(*(list(row[key]) for key in keys)) for row in rows])  # type: ignore[arg-type]
+            row = self.batches.row(each.input_ids, each.labels, each.prompt_ids)
+            rows.append(replace(row, columns=cells, per_token=each.per_token))
+        return rows
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads items as rows through any collator. Ours is not asked to pad them."""
+
+    collator: Callable[[list[Item]], Tensors]
+    batches: CausalBatches
+
+    def __call__(self, items: list[Item]) -> list[Row]:
+        if isinstance(self.collator, RowCollator) and type(self.collator).__call__ is RowCollator.__call__:
+            return self.collator.rows(items)
+        rows = self.batches.rows(self.collator(items))
+        if len(rows) != len(items):
+            return rows
+        return [_with_cells(row, item) for row, item in zip(rows, items, strict=True)]
+
+
+def _with_cells(row: Row, item: Item) -> Row:
+    """A collator may reorder or join its items, so a row gets an item's cells only if it has that item's tokens."""
+    ids = item.get("input_ids") if isinstance(item, Mapping) else None
+    if ids is None or (ids.tolist() if hasattr(ids, "tolist") else ids) != row.input_ids:
+        return row
+    return replace(row, columns={**item, **row.columns})
 
 
 class AlignmentCollator(RowCollator):
@@ -44,7 +81,7 @@ class AlignmentCollator(RowCollator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int | None = 1024,
         max_prompt_length: int | None = None,
         loss_on: str = "all_turns",
@@ -52,9 +89,11 @@ class AlignmentCollator(RowCollator):
         pad_to_multiple_of: int | None = None,
     ) -> None:
         encoder = CausalEncoder(tokenizer, Budget(max_length, max_prompt_length), dataset_columns, loss_on=loss_on)
-        super().__init__(encoder, CausalLayout(pad_id(tokenizer), pad_to_multiple_of))
+        super().__init__(encoder, CausalBatches(pad_id(tokenizer), pad_to_multiple_of))
 
-    def from_completions(self, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]) -> Batch:
+    def from_completions(
+        self, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]
+    ) -> dict[str, Any]:
         """The batch that supervises each completion after its prompt. Both are unpadded token ids."""
         pairs = zip(prompts, completions, strict=True)
-        return self.layout.batch([self.layout.completed(list(prompt), list(new)) for prompt, new in pairs])
+        return self.batches.padded([Row([], [], list(prompt)).completed(list(new), "student") for prompt, new in pairs])

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..losses.functional import IGNORE
 from .chat import PLAIN_TEMPLATE, Chat, Span
 from .formats import PLACE_COLUMN, Example, RowError, read_example
@@ -24,10 +26,11 @@ class Encoded:
     cut_answer: bool = False
     lost_tools: bool = False
     format: str = ""
+    per_token: dict[str, list[float]] = field(default_factory=dict)
 
 
 @contextmanager
-def naming(row: Any, index: int, split: str) -> Iterator[None]:
+def naming(row: object, index: int, split: str) -> Iterator[None]:
     """Put the row's place in front of any complaint about it."""
     try:
         yield
@@ -40,7 +43,7 @@ def naming(row: Any, index: int, split: str) -> Iterator[None]:
 class Encoder:
     """What causal and encoder-decoder rows share: reading, checks, and errors that name the row."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     budget: Budget = Budget()
     columns: Mapping[str, str] | None = None
     text_field: str = "text"
@@ -91,7 +94,9 @@ class Encoder:
         refuse_unshared(ids, self.tokenizer, self.vocab, self.student_only)
 
 
-def refuse_unshared(ids: set[int], tokenizer: Any, vocab: int | None, student_only: frozenset[int]) -> None:
+def refuse_unshared(
+    ids: set[int], tokenizer: PreTrainedTokenizerBase, vocab: int | None, student_only: frozenset[int]
+) -> None:
     if outside := ids & student_only or {i for i in ids if vocab and not 0 <= i < vocab}:
         first = min(outside)
         name = tokenizer.convert_ids_to_tokens(first) if 0 <= first < len(tokenizer) else None
@@ -142,7 +147,12 @@ class CausalEncoder(Encoder):
             if example.labels and len(example.labels) != len(example.input_ids):
                 raise RowError("`labels` must be as long as `input_ids`, unshifted, with -100 where there is no loss.")
             ids = example.unpadded(example.input_ids)
-            encoded = self._sequence(ids, example.unpadded(example.labels) if example.labels else ids)
+            labels = example.unpadded(example.labels) if example.labels else ids
+            encoded = self._sequence(ids, labels)
+            if example.per_token:  # Cutting the tokens' places as if they were tokens shows which of them are kept.
+                places = example.unpadded(list(range(len(example.input_ids))))
+                kept = self._sequence(places, labels).input_ids[: self.budget.length]
+                encoded.per_token = {name: [values[i] for i in kept] for name, values in example.per_token.items()}
         else:
             prompt, whole = tokens
             opening = [] if whole.ids[: len(self._opening)] == self._opening else self._opening
@@ -228,4 +238,5 @@ class Seq2SeqEncoder(Encoder):
         else:
             source, target = tokens[0].ids, tokens[1].ids if draft.texts[1] else []
         ids, labels = cut_middle(source, self.budget.prompt_room()), target[: self.max_target_length]
-        return Encoded(ids, labels, ids, len(ids) < len(source), len(labels) < len(target))
+        per_token = {name: values[: len(labels)] for name, values in example.per_token.items()}
+        return Encoded(ids, labels, ids, len(ids) < len(source), len(labels) < len(target), per_token=per_token)

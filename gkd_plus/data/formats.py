@@ -28,6 +28,7 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 Message = dict[str, Any]
+Item = Mapping[str, Any]  # A row as a data set holds it.
 
 
 class RowError(ValueError):
@@ -48,6 +49,7 @@ class Example:
     input_ids: list[int] | None = None
     labels: list[int] | None = None
     attention_mask: list[int] | None = None
+    per_token: dict[str, list[float]] = field(default_factory=dict)  # Beside token ids: a number for each label.
 
     def unpadded(self, values: list[int]) -> list[int]:
         return (
@@ -55,13 +57,16 @@ class Example:
         )
 
 
-def unpack(row: Mapping[str, Any], columns: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """The row's filled cells under lower-case names, after `columns` has added its own."""
+def cells_of(row: Item) -> dict[str, Any]:
+    """The row's cells as they were written."""
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object with named columns, not {type(row).__name__}.")
-    if row.get(JSON_COLUMN):
-        row = json.loads(row[JSON_COLUMN])
-    cells = {str(name).strip().lower(): value for name, value in row.items()}
+    return json.loads(row[JSON_COLUMN]) if row.get(JSON_COLUMN) else dict(row)
+
+
+def unpack(row: Item, columns: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The row's filled cells under lower-case names, after `columns` has added its own."""
+    cells = {str(name).strip().lower(): value for name, value in cells_of(row).items()}
     cells |= {name: _mapped(source, cells) for name, source in (columns or {}).items()}
     cells = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in cells.items()}
     return {name: value for name, value in cells.items() if not is_blank(value)}
@@ -222,4 +227,13 @@ def _tokens(cells: dict[str, Any]) -> Example:
         raise RowError(f"each mask must have one entry for each of the {len(ids)} `input_ids`.")
     for mask in filter(None, masks[:2]):
         labels = [label if keep else IGNORE for label, keep in zip(labels or ids, mask, strict=True)]
-    return Example("pre-tokenized", input_ids=ids, labels=labels or None, attention_mask=masks[2] or None)
+    per_token = {
+        name: values
+        for name, values in cells.items()
+        if name not in FORMATS["pre-tokenized"]
+        and isinstance(values, list)
+        and len(values) == len(labels or ids)
+        and all(isinstance(value, int | float) for value in values)
+    }
+    mask = masks[2] or None
+    return Example("pre-tokenized", input_ids=ids, labels=labels or None, attention_mask=mask, per_token=per_token)

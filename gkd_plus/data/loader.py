@@ -4,47 +4,44 @@ accelerate fills an uneven last batch with repeated rows, which then count twice
 ranks can run dry at different steps. Here every rank walks the same global batches and takes its slice of each.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, IterableDataset, Sampler
+from transformers import TrainingArguments
 
-from ..distributed import rank, world_size
-from ..losses.functional import IGNORE
-from .layouts import Batch
+from ..distributed import note, rank, world_size
+from .collator import RowReader
+from .lazy_batch import Batch
+from .prepare import Rows
 
 
 @dataclass
 class _OwnSlice:
-    collator: Callable[[list], Mapping]
-    dataset: Any  # None for a stream, whose items are rows already. Otherwise they are indices.
+    read: RowReader
+    dataset: Rows | None  # None for a stream, which gives its items itself. Otherwise the loader gives indices.
     size: int
     rank: int
 
     def __call__(self, items: list) -> Batch:
         own = items[self.rank * self.size : (self.rank + 1) * self.size]
-        batch = dict(self.collator([item if self.dataset is None else self.dataset[item] for item in own or items[:1]]))
-        if not own:  # This rank must still call the models, so it runs a row that has no loss.
-            batch["filler"] = True
-            if batch.get("labels") is not None:
-                batch["labels"] = torch.full_like(batch["labels"], IGNORE)
-        return batch
+        rows = self.read([item if self.dataset is None else self.dataset[item] for item in own or items[:1]])
+        return Batch.of(rows if own else [row.as_filler() for row in rows], self.read.batches)
 
 
 class _EpochSeeded(Sampler):
     """Makes a sampler's order depend on the seed and the epoch only, not on the state of a rank's generator."""
 
-    def __init__(self, sampler: Any, seed: int) -> None:
+    def __init__(self, sampler: Sampler[int], seed: int) -> None:
         self.inner, self.seed, self.epoch = sampler, seed, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self.inner)
+        return len(self.inner)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[int]:
         if hasattr(self.inner, "generator"):
@@ -52,20 +49,29 @@ class _EpochSeeded(Sampler):
         return iter(self.inner)
 
 
-def rank_loader(dataset: Any, collator: Callable, batch_size: int, sampler: Any, args: Any) -> DataLoader:
-    """`batch_size` is for one rank. A `sampler` of None keeps the order. `args` are the training arguments."""
+def rank_loader(
+    dataset: Rows, read: RowReader, batch_size: int, sampler: Sampler | None, args: TrainingArguments, training: bool
+) -> DataLoader:
+    """`batch_size` is for one rank. A `sampler` of None keeps the order."""
     streaming = isinstance(dataset, IterableDataset)
     if args.accelerator_config.split_batches:
         batch_size = max(1, batch_size // world_size())
+    if args.dataloader_drop_last and not streaming and len(dataset) < batch_size * world_size():
+        message = (
+            f"`dataloader_drop_last` drops all {len(dataset)} rows of the {'train' if training else 'eval'} set, since "
+            f"they do not fill one batch of {batch_size * world_size()}. Turn it off, or lower the batch size."
+        )
+        if training:
+            raise ValueError(message)
+        note(message)
     seed = args.seed if args.data_seed is None else args.data_seed
     loader: DataLoader = DataLoader(
         dataset if streaming else range(len(dataset)),  # type: ignore[arg-type]
         batch_size * world_size(),
         sampler=None if streaming or sampler is None else _EpochSeeded(sampler, seed),
-        collate_fn=_OwnSlice(collator, None if streaming else dataset, batch_size, rank()),
+        collate_fn=_OwnSlice(read, None if streaming else dataset, batch_size, rank()),
         drop_last=args.dataloader_drop_last,
         num_workers=args.dataloader_num_workers,
-        pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
         persistent_workers=args.dataloader_persistent_workers,
         prefetch_factor=args.dataloader_prefetch_factor,
         generator=torch.Generator(),  # Otherwise starting an epoch draws from the generator that dropout uses.

@@ -10,17 +10,18 @@ from datasets import Features, List, Value
 from ..distributed import main_first
 from .encoding import naming
 from .formats import RowError, as_text, is_blank, unpack
+from .prepare import Rows
 
 PAIR_COLUMNS = ["question", "answer", "negatives"]
 _NAMES = {"question": ("question", "query", "anchor"), "answer": ("answer", "positive", "passage", "document")}
 _FEATURES = Features({"question": Value("string"), "answer": Value("string"), "negatives": List(Value("string"))})
 
 
-def prepare_pairs(dataset: Any, split: str, columns: Any) -> Any:
+def prepare_pairs(dataset: Rows, split: str, columns: Mapping[str, str] | None) -> Rows:
     if dataset is None or dataset.features == _FEATURES and not columns:
         return dataset
 
-    def work() -> Any:
+    def work() -> Rows:
         names = list(next(iter(dataset), None) or ())
         if not names:
             raise ValueError(f"The {split} set is empty.")
@@ -31,7 +32,7 @@ def prepare_pairs(dataset: Any, split: str, columns: Any) -> Any:
     return main_first(work)
 
 
-def _pair(row: Any, index: int, split: str, columns: Mapping[str, str] | None) -> dict[str, Any]:
+def _pair(row: Mapping[str, Any], index: int, split: str, columns: Mapping[str, str] | None) -> dict[str, Any]:
     with naming(row, index, split):
         cells, pair = unpack(row, columns), {}
         for role, names in _NAMES.items():

@@ -1,16 +1,19 @@
 """Checks and tokenizes a whole data set once, before the first step."""
 
+import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import pyarrow.compute as pc
 import torch
-from datasets import Dataset, Features, IterableDataset, List, Value
+from datasets import Dataset, Features, IterableDataset, List, Value, concatenate_datasets
+from transformers import PreTrainedTokenizerBase
 
 from ..distributed import main_first, note
-from .encoding import Encoder, naming, refuse_unshared
+from .encoding import Encoded, Encoder, naming, refuse_unshared
+from .formats import Item, cells_of
 
 _IDS = List(Value("int32"))
 FEATURES = Features(
@@ -26,18 +29,38 @@ FEATURES = Features(
 )
 
 
-def is_prepared(dataset: Any) -> bool:
-    return set(FEATURES) <= set(getattr(dataset, "column_names", None) or ())
+_PER_TOKEN = "per_token_json"  # Not in `FEATURES`, since a data set that an earlier release prepared lacks it.
+_RESERVED = {*FEATURES, _PER_TOKEN}
+_ASIDE = "source:"  # In front of a column of the source whose name is reserved.
+
+Rows = Any  # A `Dataset`, an `IterableDataset`, one of torch's data sets or a list. They have no type in common.
+
+
+def is_prepared(dataset: Rows) -> bool:
+    names = getattr(dataset, "column_names", None)
+    if names is None and isinstance(dataset, IterableDataset):
+        names = next(iter(dataset), ())
+    return set(FEATURES) <= set(names or ())
+
+
+def encoded_item(item: Item) -> Encoded:
+    ids, labels, prompt = (list(map(int, item[name])) for name in ("input_ids", "labels", "prompt_ids"))
+    return Encoded(ids, labels, prompt, per_token=json.loads(item.get(_PER_TOKEN) or "{}"))
+
+
+def own_cells(item: Item) -> dict[str, Any]:
+    """The cells that a prepared item had in its source."""
+    return cells_of({name.removeprefix(_ASIDE): cell for name, cell in item.items() if name not in _RESERVED})
 
 
 def prepare_dataset(
-    dataset: Any,
+    dataset: Rows,
     encoder: Encoder,
     split: str,
     num_proc: int | None = None,
     formatting_func: Callable[[dict], str] | None = None,
-) -> Any:
-    """Rows of `FEATURES`. A stream is checked and tokenized as it is read."""
+) -> Dataset | IterableDataset:
+    """Rows of `FEATURES`, beside the source's own columns. A stream is checked and tokenized as it is read."""
     if is_prepared(dataset):
         return dataset
     if isinstance(dataset, torch.utils.data.IterableDataset) and not isinstance(dataset, IterableDataset):
@@ -45,11 +68,12 @@ def prepare_dataset(
     elif not isinstance(dataset, Dataset | IterableDataset):
         dataset = Dataset.from_list([dataset[i] for i in range(len(dataset))], on_mixed_types="use_json")
     encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
-    options = {"batched": True, "batch_size": 256, "with_indices": True, "features": FEATURES}
+    options = {"batched": True, "batch_size": 256, "with_indices": True}
 
     def stream() -> IterableDataset:
-        first: dict = next(iter(dataset), {})
-        prepared = dataset.map(encode, remove_columns=dataset.column_names or list(first), **options).filter(_kept)
+        prepared = dataset.map(partial(_with_source, encode=encode), **options).filter(
+            _has_tokens, input_columns="input_ids"
+        )
         if next(iter(prepared), None) is None:
             raise ValueError(f"The {split} set has no usable row.")
         return prepared
@@ -58,8 +82,12 @@ def prepare_dataset(
         if not len(dataset):
             raise ValueError(f"The {split} set is empty.")
         columns = dataset.column_names
-        mapped = dataset.map(encode, remove_columns=columns, num_proc=num_proc, desc=f"Tokenizing {split}", **options)
-        mapped = mapped.with_format(None)
+        features, title = Features(FEATURES | {_PER_TOKEN: Value("string")}), f"Tokenizing {split}"
+        mapped = dataset.map(
+            encode, remove_columns=columns, features=features, num_proc=num_proc, desc=title, **options
+        )
+        source = dataset.with_format(None).rename_columns({name: _ASIDE + name for name in _RESERVED & set(columns)})
+        mapped = concatenate_datasets([mapped.with_format(None), source], axis=1)  # This copies nothing.
         counts = count_rows(mapped)
         if counts["dropped"] == len(mapped):
             raise ValueError(
@@ -75,37 +103,55 @@ def prepare_dataset(
                 f"The chat template leaves out the tools or tool calls of {counts['lost_tools']:,} rows, so the "
                 "student will not learn them. Set `chat_template_path` to a template that renders tools."
             )
-        return mapped.filter(_kept) if counts["dropped"] else mapped
+        return mapped.filter(_has_tokens, input_columns="input_ids") if counts["dropped"] else mapped
 
     return main_first(stream if isinstance(dataset, IterableDataset) else table)
 
 
-def _kept(row: dict[str, Any]) -> bool:
-    return len(row["input_ids"]) > 0
+def _has_tokens(ids: list[int]) -> bool:
+    return len(ids) > 0
+
+
+def _with_source(
+    batch: Mapping[str, list], indices: list[int], encode: Callable[..., dict[str, list]]
+) -> dict[str, list]:
+    return {_ASIDE + name: batch[name] for name in batch if name in _RESERVED} | encode(batch, indices)
 
 
 def _encode_batch(
-    batch: Any, indices: list[int], encoder: Encoder, split: str, formatting_func: Callable[[dict], str] | None
+    batch: Mapping[str, list],
+    indices: list[int],
+    encoder: Encoder,
+    split: str,
+    formatting_func: Callable[[dict], str] | None,
 ) -> dict[str, list]:
     rows = [dict(zip(batch, values, strict=True)) for values in zip(*(batch[name] for name in batch), strict=True)]
     if formatting_func is not None:
         rows = [out if isinstance(out, dict) else {"text": out} for out in map(formatting_func, rows)]
     encoded = encoder(rows, indices, split)
-    return {name: [getattr(row, name) for row in encoded] for name in FEATURES}
+    columns = {name: [getattr(row, name) for row in encoded] for name in FEATURES}
+    return columns | {_PER_TOKEN: [json.dumps(row.per_token) if row.per_token else "" for row in encoded]}
 
 
 def count_rows(prepared: Dataset) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for table in prepared.with_format("arrow").iter(10_000):
+    for table in prepared.select_columns(list(FEATURES)).with_format("arrow").iter(10_000):
         counts["dropped"] += pc.sum(pc.equal(pc.list_value_length(table["input_ids"]), 0)).as_py()
         counts.update({name: pc.sum(table[name]).as_py() for name in ("cut_prompt", "cut_answer", "lost_tools")})
     return counts
 
 
-def check_vocabulary(dataset: Any, split: str, tokenizer: Any, vocab: int, student_only: frozenset[int]) -> None:
+def check_vocabulary(
+    dataset: Rows, split: str, tokenizer: PreTrainedTokenizerBase, vocab: int, student_only: frozenset[int]
+) -> None:
     """For rows that another pipeline has tokenized."""
     suspect = student_only or vocab < len(tokenizer)
     if suspect and isinstance(dataset, Dataset) and "input_ids" in dataset.column_names:
         for index, ids in enumerate(dataset.with_format(None)["input_ids"]):
             with naming(None, index, f"tokenized {split} set"):
                 refuse_unshared(set(ids), tokenizer, vocab, student_only)
+
+
+def named_splits(train: Rows, held_out: Rows | dict[str, Rows]) -> list[tuple[str, Rows]]:
+    splits = [("train", train), *(held_out if isinstance(held_out, dict) else {"eval": held_out}).items()]
+    return [(name, dataset) for name, dataset in splits if dataset is not None]

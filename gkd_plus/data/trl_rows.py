@@ -10,19 +10,20 @@ from datasets import Dataset, Features, IterableDataset, Json, List, Value
 from ..distributed import main_first
 from .encoding import naming
 from .formats import Example, RowError, read_example, unpack
+from .prepare import Rows
 
 _TRL_COLUMNS = {"input_ids", "messages", "conversations", "prompt", "image", "images"}
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32")), "chat_template_kwargs": Json()}
 
 
-def to_trl_format(dataset: Any, split: str, columns: Any, text_field: str) -> Any:
+def to_trl_format(dataset: Rows, split: str, columns: Mapping[str, str] | None, text_field: str) -> Rows:
     """A data set that TRL can read is returned as it is."""
     first = next(iter(dataset), None) if isinstance(dataset, Dataset | IterableDataset) else None
     if first is None or "input_ids" in first or (not columns and set(first) & {*_TRL_COLUMNS, text_field}):
         return dataset
     convert = partial(_convert, split=f"{split} set", columns=columns, text_field=text_field)
 
-    def work() -> Any:
+    def work() -> Rows:
         filled = dataset.filter(lambda row: bool(unpack(row)))
         shape = convert(next(iter(filled)), 0, keys=None)
         features = {
@@ -35,7 +36,12 @@ def to_trl_format(dataset: Any, split: str, columns: Any, text_field: str) -> An
 
 
 def _convert(
-    row: Any, index: int, split: str, columns: Mapping[str, str] | None, text_field: str, keys: list[str] | None
+    row: Mapping[str, Any],
+    index: int,
+    split: str,
+    columns: Mapping[str, str] | None,
+    text_field: str,
+    keys: list[str] | None,
 ) -> dict[str, Any]:
     with naming(row, index, split):
         example = read_example(row, columns, text_field)

@@ -1,50 +1,77 @@
 """Evaluation on a model's own samples, and the record of them that the report shows."""
 
 import json
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from ..data.layouts import Row
 from ..distributed import gathered, together
+from ..losses.divergences import Divergence
 from ..losses.functional import IGNORE
-from ..tally import Tally
-from ..trainers.window import collate
+from ..losses.single_pass import single_pass_loss
+from ..step import Step
+from ..stopwatch import Stopwatch
+from ..types import FILLER, LOGITS, Packed, Row, Scores, Stats, count_targets
+from .sampler import EvaluationSampler
 from .text import reference_scores, repetition
 
 FOLDER, VERSION = "samples", 1
 _WITH_TEACHER = 8  # So many rows also get the teacher's completion, and each token's divergence.
 
 
-class SampleEvaluation:
-    """Collects one record a row. All ranks must make the same calls."""
+@dataclass
+class _EachTokensDivergence:
+    divergence: Divergence
+    values: list[float] = field(default_factory=list)
 
-    def __init__(self, trainer: Any, source: str = "student") -> None:
-        self.trainer, self.source, self.tokenizer = trainer, source, trainer._plan.student.tokenizer
-        self.records: list[dict[str, Any]] = []
-        self.shown_prompts: list[list[int]] = []
+    reads = needs = frozenset({LOGITS})
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return count_targets(rows)
+
+    def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
+        assert student.logits is not None
+        total, each = single_pass_loss(student.logits, teacher.logits, self.divergence)
+        self.values = each[:, 0].tolist()
+        return total / count, {}
+
+
+@dataclass
+class SampleEvaluation:
+    """Collects one record a row, of what `source` writes. All ranks must make the same calls."""
+
+    sampler: EvaluationSampler
+    source: str
+    tokenizer: PreTrainedTokenizerBase
+    judge: Step | None  # Its teacher scores the student's samples.
+    divergence: Divergence
+    teacher_samples: dict[tuple[int, ...], list[int]]  # By prompt. They do not change between evaluations.
+    records: list[dict[str, Any]] = field(default_factory=list)
+    _shown_prompts: list[list[int]] = field(default_factory=list)
 
     def _text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
-    def add(self, rows: list[Row]) -> None:
-        prompts = [row.prompt or [] for row in rows]
-        completions = self.trainer._eval_completions(prompts, self.source)
-        divergences = self._divergences(prompts, completions)
-        stop_ids, records = self.trainer._sampling().stop_ids, []
-        for row, prompt, ids, divergence in zip(rows, prompts, completions, divergences, strict=True):
+    def add(self, rows: Sequence[Row]) -> None:
+        completions = self.sampler.completions([row.prompt for row in rows], self.source)
+        divergences = self._divergences(rows, completions)
+        stop_ids, records = self.sampler.sampling.stop_ids, []
+        for row, ids, divergence in zip(rows, completions, divergences, strict=True):
             answer = _last_answer(row)
             scores = {"stop_rate": float(ids[-1] in stop_ids), "length": len(ids), "repetition": repetition(ids)}
             scores |= reference_scores(self._text(ids), self._text(answer)) if answer else {}
-            record = {"prompt": self.tokenizer.decode(prompt), "completion": self._text(ids), "scores": scores}
-            records.append((prompt, ids, divergence, record | {"reference": self._text(answer)}))
+            record = {"prompt": self.tokenizer.decode(row.prompt), "completion": self._text(ids), "scores": scores}
+            records.append((row.prompt, ids, divergence, record | {"reference": self._text(answer)}))
         for prompt, ids, divergence, record in gathered(records):
             if divergence is not None:
                 record["scores"]["divergence"] = sum(divergence) / len(ids)
             if len(self.records) < _WITH_TEACHER:
-                self.shown_prompts.append(prompt)
+                self._shown_prompts.append(prompt)
                 record["tokens"] = list(zip(self._pieces(ids), divergence or [0.0] * len(ids), strict=True))
             self.records.append(record)
 
@@ -54,38 +81,35 @@ class SampleEvaluation:
         return [after[len(before) :] for before, after in zip(texts, texts[1:], strict=False)]
 
     @torch.no_grad()
-    def _divergences(self, prompts: list[list[int]], completions: list[list[int]]) -> list[list[float] | None]:
-        trainer = self.trainer
-        if trainer.teacher_model is None or self.source == "teacher":
-            return [None] * len(prompts)
-        rows = [trainer._layout.completed(*pair) for pair in zip(prompts, completions, strict=True)]
-        batch = trainer._prepare_inputs(collate(trainer._layout, rows or [Row([0, 0], [IGNORE, IGNORE])]))
-        weights = replace(trainer._weights(), ce=0.0, hidden=0.0)
-        _, stats = trainer._objective(trainer.model, batch, weights, {"layers": 1}, Tally())
-        return [part.tolist() for part in stats[:, 0].split(list(map(len, completions)))]
+    def _divergences(self, rows: Sequence[Row], completions: list[list[int]]) -> list[list[float] | None]:
+        if self.judge is None:
+            return [None] * len(rows)
+        sampled = [row.completed(ids, "student") for row, ids in zip(rows, completions, strict=True)]
+        with together():
+            self.judge.teacher.expect(sampled)
+        term = _EachTokensDivergence(self.divergence)
+        replace(self.judge, terms=[term], stopwatch=Stopwatch()).loss(self.judge.student.model, sampled or [FILLER])
+        values = iter(term.values)
+        return [[next(values) for _ in row.supervised] for row in sampled]
 
-    def finish(self, name: str) -> dict[str, float]:
-        """Write the records, and return the means: over tokens for the divergence, over rows for the rest."""
-        trainer, sums = self.trainer, Tally()
-        if trainer.teacher_model is not None and self.source == "student":
-            known = trainer._teacher_samples
-            if missing := [prompt for prompt in self.shown_prompts if tuple(prompt) not in known]:
-                known |= dict(zip(map(tuple, missing), trainer._eval_completions(missing, "teacher"), strict=True))
-            for record, prompt in zip(self.records, self.shown_prompts, strict=False):
+    def finish(self, name: str, step: int, run: Path | None) -> dict[str, float]:
+        """The means: over tokens for the divergence, over rows for the rest. Writes the records to any `run` folder."""
+        if self.sampler.teacher is not None and self.source == "student":
+            known = self.teacher_samples
+            if missing := [prompt for prompt in self._shown_prompts if tuple(prompt) not in known]:
+                known |= dict(zip(map(tuple, missing), self.sampler.completions(missing, "teacher"), strict=True))
+            for record, prompt in zip(self.records, self._shown_prompts, strict=False):
                 record["teacher"] = self._text(known[tuple(prompt)])
         with together():
-            if trainer.args.should_save:
-                step = trainer.state.global_step
-                path = Path(trainer.args.output_dir, FOLDER, f"{name}-{step}.json")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(
-                    json.dumps({"format_version": VERSION, "name": name, "step": step, "rows": self.records})
-                )
+            if run is not None:
+                (run / FOLDER).mkdir(parents=True, exist_ok=True)
+                stored = {"format_version": VERSION, "name": name, "step": step, "rows": self.records}
+                (run / FOLDER / f"{name}-{step}.json").write_text(json.dumps(stored))
+        weighted: dict[str, list[tuple[float, float]]] = {}
         for scores in (record["scores"] for record in self.records):
             for key, value in scores.items():
-                weight = scores["length"] if key == "divergence" else 1
-                sums.add(key, value * weight, weight)
-        return {key: total / count for key, (total, count) in sums.sums.items()}
+                weighted.setdefault(key, []).append((value, scores["length"] if key == "divergence" else 1))
+        return {key: sum(v * w for v, w in pairs) / sum(w for _, w in pairs) for key, pairs in weighted.items()}
 
 
 def _last_answer(row: Row) -> list[int]:

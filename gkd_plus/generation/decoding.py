@@ -7,40 +7,42 @@ cache, has no encoder-decoder support and cannot keep sharded ranks in step.
 import inspect
 import math
 from os.path import commonprefix
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..data.layouts import padded_with_mask
+from ..data.padding import padded_with_mask
+from ..models.tying import without_peft
 
 _GROWTH = 64
 
 
-def _parameters(model: Any) -> Any:
-    core = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return inspect.signature(type(core).forward).parameters
+def _parameters(model: PreTrainedModel) -> set[str]:
+    return set(inspect.signature(type(without_peft(model)).forward).parameters)
 
 
-def _cache_kinds(model: Any) -> set[type]:
+def _cache_kinds(model: PreTrainedModel) -> set[type]:
     return {type(layer) for layer in DynamicCache(config=model.config).layers}
 
 
-def can_decode(model: Any) -> bool:
+def is_prompt_tuned(model: PreTrainedModel) -> bool:
+    return any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+
+
+def can_decode(model: PreTrainedModel) -> bool:
     """False for recurrent, hybrid, ALiBi and remote-code models, and for prompt tuning. They go through `generate`."""
     needed = {"cache", "encoder_outputs" if model.config.is_encoder_decoder else "position_ids"}
-    prompt_tuned = any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
     return (
-        needed <= set(_parameters(model))
-        and not prompt_tuned
+        needed <= _parameters(model)
+        and not is_prompt_tuned(model)
         and _cache_kinds(model) <= {DynamicLayer, DynamicSlidingWindowLayer}
     )
 
 
-def cache_for_generate(model: Any) -> dict[str, Any]:
+def cache_for_generate(model: PreTrainedModel) -> dict[str, EncoderDecoderCache]:
     """`generate` sizes a T5's cache by its encoder, and so fails when the decoder is deeper."""
     deeper = getattr(model.config, "num_decoder_layers", 0) > getattr(model.config, "num_layers", math.inf)
     return {"cache": EncoderDecoderCache(DynamicCache(), DynamicCache())} if deeper else {}
@@ -53,7 +55,9 @@ class _RoomyLayer(DynamicLayer):
         self.__dict__.update(filled.__dict__)
         self.room: list[Tensor] = []
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         used = self.keys.shape[2]
         needed = used + key_states.shape[2]
         if not self.room or self.room[0].shape[2] < needed or len(self.room[0]) != len(self.keys):
@@ -67,7 +71,9 @@ class _RoomyLayer(DynamicLayer):
 
 
 class CausalDecoding:
-    def __init__(self, model: Any, prompts: list[list[int]], device: torch.device, share_prefix: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, prompts: list[list[int]], device: torch.device, share_prefix: bool
+    ) -> None:
         self.model, self.cache = model, None
         self.extra = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
         # Padding then lies between the prefix and the rest, which would use up a sliding window.
@@ -103,7 +109,7 @@ class CausalDecoding:
 
 
 class Seq2SeqDecoding:
-    def __init__(self, model: Any, prompts: list[list[int]], device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, prompts: list[list[int]], device: torch.device) -> None:
         self.model = model
         ids, self.mask = (x.to(device) for x in padded_with_mask(prompts, model.config.pad_token_id))
         start = ids.new_full((len(ids), 1), model.config.decoder_start_token_id)

@@ -2,21 +2,24 @@
 
 import copy
 import math
+import random
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from .._compat import shadowed
-from ..data.layouts import padded_with_mask
+from ..data.padding import padded_with_mask
 from ..distributed import any_rank, gathered, is_sharded
 from ..models.replica import inference
-from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode
+from ..models.tying import without_peft
+from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
 
 Ids = list[list[int]]
+OwnSampler = Callable[..., tuple[Tensor, Tensor, Tensor]]  # As TRL's `generate_on_policy_outputs`.
 # What the fast loop understands. Any other setting is left to `generate`.
 _PLAIN = {
     "do_sample",
@@ -38,7 +41,7 @@ class Sampling:
     vocab: int | None = None  # No id from here on is drawn, nor any that is `banned`.
     banned: tuple[int, ...] = ()
     max_length: int | None = None  # Of a causal prompt and its completion together.
-    custom: Callable[..., tuple[Tensor, Tensor, Tensor]] | None = None  # A subclass's `generate_on_policy_outputs`.
+    custom: OwnSampler | None = None
 
     @property
     def stop_ids(self) -> set[int]:
@@ -51,6 +54,11 @@ class Sampling:
         neutral = {"top_k": 0, "top_p": 1.0}
         settings = self.config.to_diff_dict().items()
         return [name for name, value in settings if name not in _PLAIN and neutral.get(name) != value]
+
+    def at_temperature(self, temperature: float) -> "Sampling":
+        config = copy.deepcopy(self.config)
+        config.do_sample, config.temperature = temperature > 0, temperature or None
+        return replace(self, config=config)
 
     def room(self, prompt: list[int]) -> int:
         return max(1, min(self.config.max_new_tokens, (self.max_length or 1 << 30) - len(prompt)))
@@ -67,19 +75,33 @@ class Sampling:
         return ids[: next((i + 1 for i, token in enumerate(ids) if token in stop_ids), len(ids))]
 
 
-def sample(model: Any, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+@runtime_checkable
+class Writer(Protocol):
+    """A student or a teacher that can write answers."""
+
+    def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+        """One for each prompt. All ranks call this together, and some may have no prompt."""
+
+
+def derived_seed(*parts: int | str) -> int:
+    return random.Random(repr(parts)).getrandbits(62)
+
+
+def sample(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
     """A completion for each prompt, with its stop token if it reached one.
 
     If `model` is sharded, all ranks must call this. They may have different numbers of prompts, even none.
     """
     synced = is_sharded(model)
     order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    rounds = math.ceil(max(gathered([len(prompts)]) if synced else [len(prompts)]) / sampling.batch_size)
+    # Padding would lie between a tuned prompt and the row's own, and PEFT would count it as positions.
+    size = 1 if is_prompt_tuned(model) and not model.config.is_encoder_decoder else sampling.batch_size
+    rounds = math.ceil(max(gathered([len(prompts)]) if synced else [len(prompts)]) / size)
     fast = sampling.custom is None and not sampling.extra_settings and can_decode(model)
     completions: Ids = [[] for _ in prompts]
     with inference(model):
         for index in range(rounds):
-            rows = order[index * sampling.batch_size : (index + 1) * sampling.batch_size]
+            rows = order[index * size : (index + 1) * size]
             batch = [prompts[i] for i in rows] or [[0]]
             drawn = (_decode if fast else _generate)(model, batch, sampling, seed + index, synced)
             for i, completion in zip(rows, drawn, strict=False):
@@ -101,7 +123,7 @@ def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Ten
     return torch.searchsorted(total, point)[:, 0]
 
 
-def _decode(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
+def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
     batch: CausalDecoding | Seq2SeqDecoding
     if model.config.is_encoder_decoder:
         batch = Seq2SeqDecoding(model, prompts, sampling.device)
@@ -130,20 +152,19 @@ def _decode(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: boo
         tokens = _pick(batch.logits, sampling, generator)
 
 
-def _generate(model: Any, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
+def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
     causal = not model.config.is_encoder_decoder
     config = copy.deepcopy(sampling.config)
     config.update(use_cache=True, max_new_tokens=min(map(sampling.room, prompts)))
     config.decoder_start_token_id = None if causal else model.config.decoder_start_token_id
     ids, mask = (x.to(sampling.device) for x in padded_with_mask(prompts, config.pad_token_id or 0, left=causal))
-    core = model.get_base_model() if hasattr(model, "get_base_model") else model
     devices: dict[str, Any] = (
         {"devices": []}
         if sampling.device.type == "cpu"
         else {"devices": [sampling.device], "device_type": sampling.device.type}
     )
     # `generate` fills unset options from the model's own defaults, such as a repetition penalty.
-    with torch.random.fork_rng(**devices), shadowed(core, "generation_config", config):
+    with torch.random.fork_rng(**devices), shadowed(without_peft(model), "generation_config", config):
         torch.manual_seed(seed)
         if sampling.custom is not None:
             _, _, labels = sampling.custom(model, {"prompts": ids, "prompt_attention_mask": mask}, config)

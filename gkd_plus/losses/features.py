@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 HIDDEN_LOSSES = ("mse", "cosine")
+LayerMap = Mapping[int, int] | Mapping[str, int] | Sequence[int] | None  # From student layers to teacher layers.
 
 
 def hidden_distance(student: Tensor, teacher: Tensor, kind: str = "mse", normalize: bool = False) -> Tensor:
@@ -35,9 +36,7 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     return values.mean() if mask is None else values[mask.bool()].sum() / mask.bool().sum().clamp(min=1)
 
 
-def layer_pairs(
-    student_layers: int, teacher_layers: int, layer_map: Mapping[int, int] | Sequence[int] | None = None
-) -> list[tuple[int, int]]:
+def layer_pairs(student_layers: int, teacher_layers: int, layer_map: LayerMap = None) -> list[tuple[int, int]]:
     """(student layer, teacher layer) pairs, counted from 0. The default spaces them evenly and pairs the last two."""
     if layer_map is None:
         return [(i, max(0, (i + 1) * teacher_layers // student_layers - 1)) for i in range(student_layers)]

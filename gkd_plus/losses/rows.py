@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .divergences import Divergence, row_sum, value_and_gradient, weighted
 
-STATS = ("divergence", "cross_entropy", "entropy", "top1_agreement")
+STATS = ("divergence", "cross_entropy", "entropy", "top1_agreement", "accuracy")
 _CPU_ELEMENTS = 1 << 19  # Few enough logits at a time that the temporaries stay in cache.
 _GPU_ELEMENTS = 1 << 25
 
@@ -38,9 +38,9 @@ class RowLoss:
 def torch_rows(
     loss: RowLoss, student: Tensor, teacher: Tensor | None, labels: Tensor | None, ce_weights: Tensor | None
 ) -> Tensor:
-    """Return `STATS` as `[rows, 4]`, and overwrite the raw logits `student` with the gradient of the loss.
+    """Return `STATS` as `[rows, 5]`, and overwrite the raw logits `student` with the gradient of the loss.
 
-    `labels` and `ce_weights` are `[rows]`, or both None for no cross-entropy.
+    `labels` and `ce_weights` are `[rows]`, or both None for no cross-entropy and no accuracy.
     """
     step = max(1, (_CPU_ELEMENTS if student.is_cpu else _GPU_ELEMENTS) // student.shape[1])
     stats = student.new_zeros(len(student), len(STATS), dtype=torch.promote_types(student.dtype, torch.float32))
@@ -80,6 +80,7 @@ def _few_rows(
     if labels is not None and ce_weights is not None:
         labels, ce_weights = labels[:, None], ce_weights[:, None].to(stats.dtype)
         stats[:, 1:2] = -log_q.gather(1, labels)
+        stats[:, 4:] = logits.gather(1, labels) == logits.amax(-1, keepdim=True)
         gradient.addcmul_(q, ce_weights).scatter_add_(1, labels, -ce_weights)
     stats[:, 2:3] = -row_sum(weighted(q, log_q))
     if loss.gradient_scale is not None:

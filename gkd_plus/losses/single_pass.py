@@ -1,6 +1,7 @@
 """The single-pass head loss: project a block of tokens, and take its gradient while its logits exist."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +39,7 @@ class Projection:
         if self.weight is None:
             return replace(self, hidden=self.hidden[:, :vocab])
         device = self.hidden.device
-        autocast = torch.is_autocast_enabled(device.type) and self.weight.dtype != torch.float64
+        autocast = _autocasts(device) and self.weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device.type) if autocast else self.weight.dtype
         bias = None if self.bias is None else self.bias[:vocab].to(device, dtype)
         return Projection(self.hidden.to(dtype), self.weight[:vocab].to(device, dtype), bias, self.squash)
@@ -57,13 +58,17 @@ def single_pass_loss(
     labels: Tensor | None = None,
     ce_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss summed over tokens, and the tokens' `STATS` as `[tokens, 4]`, over the columns that both heads have."""
+    """The loss summed over tokens, and the tokens' `STATS` as `[tokens, 5]`, over the columns that both heads have."""
     if teacher is not None:
         teacher = replace(teacher, hidden=teacher.hidden.to(student.hidden.device))
     loss = RowLoss(divergence, distill_weight, student.squash, teacher.squash if teacher else Squash())
     if torch.is_grad_enabled():
         loss = replace(loss, gradient_scale=1.0)
     return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights)
+
+
+def _autocasts(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def _block_size(sides: list[Projection]) -> int:
@@ -100,7 +105,7 @@ class _SinglePass(torch.autograd.Function):
         row_part = choose_rows(loss, buffers[0], buffers[1] if teacher else None, labels is not None)
         stats = hidden.new_empty(len(hidden), len(STATS), dtype=wide)
 
-        with torch.autocast(hidden.device.type, enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False) if _autocasts(hidden.device) else nullcontext():
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
                 block = student.raw_logits(rows, buffers[0])

@@ -97,7 +97,7 @@ def row_kernel(
     if CE:
         label, ce_weight = tl.load(labels + row), tl.load(ce_weights + row)
     value = tl.zeros((), tl.float32)
-    pull_sum, entropy, cross_entropy = value, value, value
+    pull_sum, entropy, cross_entropy, accuracy = value, value, value, value
     for start in range(0, vocab, BLOCK):
         s = _logits(student, start + lanes, vocab, student_scale, STUDENT_CAP) - s_max
         t = _logits(teacher, start + lanes, vocab, teacher_scale, TEACHER_CAP) - t_max
@@ -106,11 +106,13 @@ def row_kernel(
         pull_sum += tl.sum(pull)
         entropy -= tl.sum(_weighted(tl.exp(s - s_norm), s - s_norm))
         cross_entropy -= tl.sum(tl.where(start + lanes == label, s - s_norm, 0.0))
+        accuracy += tl.sum(tl.where((start + lanes == label) & (s == 0), 1.0, 0.0))
     value += (s_norm + t_norm) * 0  # Carries a NaN logit past the floor on the mixture.
-    tl.store(stats + row * 4, tl.where(value < 0, 0.0, value) * heat * heat)
-    tl.store(stats + row * 4 + 1, cross_entropy)
-    tl.store(stats + row * 4 + 2, entropy)
-    tl.store(stats + row * 4 + 3, (both_max == s_max + t_max).to(tl.float32))
+    tl.store(stats + row * 5, tl.where(value < 0, 0.0, value) * heat * heat)
+    tl.store(stats + row * 5 + 1, cross_entropy)
+    tl.store(stats + row * 5 + 2, entropy)
+    tl.store(stats + row * 5 + 3, (both_max == s_max + t_max).to(tl.float32))
+    tl.store(stats + row * 5 + 4, accuracy)
 
     if GRADIENT:
         for start in range(0, vocab, BLOCK):

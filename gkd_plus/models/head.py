@@ -14,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
-from .._compat import shadowed
+from .._compat import forward_replaced
 from ..distributed import note
 from ..losses.rows import Squash
 from ..losses.single_pass import Projection
@@ -25,7 +27,7 @@ _SCALES = ("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multip
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
-def _output_layer(model: Any) -> nn.Linear | None:
+def _output_layer(model: PreTrainedModel) -> nn.Linear | None:
     """The linear layer that makes the logits. None if it is something else, such as LoRA or a quantized layer."""
     layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if isinstance(layer, ModulesToSaveWrapper):
@@ -37,14 +39,13 @@ def _output_layer(model: Any) -> nn.Linear | None:
 @contextmanager
 def _replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor], after: Callable | None = None) -> Iterator[None]:
     with ExitStack() as stack:
-        # With a device map or offloading, accelerate wraps the real forward in one that fetches the weights.
-        stack.enter_context(shadowed(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", forward))
+        stack.enter_context(forward_replaced(layer, forward))
         if after is not None:
             stack.enter_context(layer.register_forward_hook(after))
         yield
 
 
-def _bias(model: Any, layer: nn.Linear) -> Tensor | None:
+def _bias(model: PreTrainedModel, layer: nn.Linear) -> Tensor | None:
     extra = getattr(model, "final_logits_bias", None)  # BART's.
     if extra is None:
         return layer.bias
@@ -55,18 +56,18 @@ def _bias(model: Any, layer: nn.Linear) -> Tensor | None:
 class HeadReader:
     """Reads `model`'s head. A `squash` of None means that it could not be extracted: the model's logits are used."""
 
-    model: Any
+    model: PreTrainedModel
     squash: Squash | None
 
     def __call__(
         self,
-        wrapped: Callable[..., Any],
+        wrapped: nn.Module,
         inputs: dict[str, Any],
-        mask: Tensor,
+        select: Callable[[Tensor], Tensor],
         use: Callable[[Projection], Tensor],
-        finish: Callable[[Tensor, Any], Tensor] = lambda value, outputs: value,
+        finish: Callable[[Tensor, ModelOutput], Tensor] = lambda value, outputs: value,
     ) -> Tensor:
-        """`finish(use(projection of the masked tokens), the model's outputs)`, all inside one call of `wrapped`."""
+        """`finish(use(projection of the selected positions), the model's outputs)`, inside one call of `wrapped`."""
         layer = None if self.squash is None else _output_layer(self.model)
         values: list[Tensor] = []
         stand_in: list[Tensor] = []
@@ -74,14 +75,14 @@ class HeadReader:
         def head(hidden: Tensor) -> Tensor:
             assert layer is not None and self.squash is not None
             stand_in.append(hidden.new_zeros(len(hidden), 1, len(layer.weight)))
-            return use(Projection(hidden[mask.to(hidden.device)], layer.weight, _bias(self.model, layer), self.squash))
+            return use(Projection(select(hidden), layer.weight, _bias(self.model, layer), self.squash))
 
-        def after_head(module: nn.Module, args: Any, value: Tensor) -> Tensor:
+        def after_head(module: nn.Module, args: object, value: Tensor) -> Tensor:
             values.append(value)
             return stand_in[0]  # For the model to scale or cap in place of the real logits.
 
-        def after_model(module: nn.Module, args: Any, outputs: Any) -> dict[str, Tensor]:
-            value = values[0] if values else use(Projection(outputs["logits"][mask.to(outputs["logits"].device)]))
+        def after_model(module: nn.Module, args: object, outputs: ModelOutput) -> dict[str, Tensor]:
+            value = values[0] if values else use(Projection(select(outputs["logits"])))
             return {"value": finish(value, outputs)}
 
         with ExitStack() as stack:
@@ -91,7 +92,7 @@ class HeadReader:
             return wrapped(**inputs, use_cache=False)["value"]
 
 
-def check_head(model: Any, device: torch.device, role: str) -> HeadReader:
+def check_head(model: PreTrainedModel, device: torch.device, role: str) -> HeadReader:
     """Compare the extracted head with the model's own logits on a short input.
 
     If the model is sharded, all ranks must call this.
@@ -100,7 +101,7 @@ def check_head(model: Any, device: torch.device, role: str) -> HeadReader:
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
     layer, squash = _output_layer(model), None
     if layer is not None:
-        seen: list[tuple[Tensor, Tensor | None, torch.Size]] = []
+        seen: list[tuple[Tensor, Tensor | None]] = []
 
         def loud_head(hidden: Tensor) -> Tensor:
             # A real head's output can be too small to show a soft cap, so the model is handed a wide range instead.
@@ -108,13 +109,13 @@ def check_head(model: Any, device: torch.device, role: str) -> HeadReader:
             noise = torch.randn(raw.shape, generator=torch.Generator().manual_seed(0))
             raw = raw + 40 * noise.to(raw)
             bias = _bias(model, layer)
-            seen.append((raw.float().clone(), None if bias is None else bias.float().clone(), hidden.shape[:-1]))
+            seen.append((raw.float().clone(), None if bias is None else bias.float().clone()))
             return raw if layer.bias is None else raw + layer.bias
 
         with inference(model), _replaced(layer, loud_head):
             logits = model(**inputs, use_cache=False)["logits"].float()
-        if len(seen) == 1 and seen[0][2] == ids.shape and seen[0][0].shape == logits.shape:
-            raw, bias, _ = seen[0]
+        if len(seen) == 1 and seen[0][0].shape == logits.shape and logits.shape[1] >= ids.shape[1]:
+            raw, bias = seen[0]
             squash = _best_squash(model.config.get_text_config(), raw if bias is None else raw + bias, logits)
     if squash is None:
         note(
@@ -124,7 +125,7 @@ def check_head(model: Any, device: torch.device, role: str) -> HeadReader:
     return HeadReader(model, squash)
 
 
-def _best_squash(config: Any, raw: Tensor, logits: Tensor) -> Squash | None:
+def _best_squash(config: PreTrainedConfig, raw: Tensor, logits: Tensor) -> Squash | None:
     factors = [value for name in _SCALES if (value := getattr(config, name, None))]
     caps = [value for name in _SOFTCAPS if (value := getattr(config, name, None))]
     # Models disagree on whether to multiply or divide by a field of one name, so the logits decide.

@@ -7,20 +7,21 @@ once.
 import torch
 from torch import Tensor, nn
 
+from .._compat import has_forward_hooks, has_onednn_linear, onednn_linear, onednn_weight
+
 _TYPICAL_ROWS = 16
 
 
 class _PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.data.contiguous(), _TYPICAL_ROWS)
-        self.bias = linear.bias
+        self.weight, self.bias = onednn_weight(linear.weight.data.contiguous(), _TYPICAL_ROWS), linear.bias
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(hidden.float(), self.weight, self.bias, "none", [], "")
+        return onednn_linear(hidden.float(), self.weight, self.bias)
 
 
 def for_few_rows(linear: nn.Linear) -> nn.Module:
-    """For inference only."""
-    suits = linear.weight.is_cpu and linear.weight.dtype == torch.float32 and not linear._forward_hooks
-    return _PackedLinear(linear) if suits and torch.backends.mkldnn.is_available() else linear
+    """For inference only. Where torch lacks the operators, the layer stays as it is."""
+    suits = linear.weight.is_cpu and linear.weight.dtype == torch.float32 and not has_forward_hooks(linear)
+    return _PackedLinear(linear) if suits and has_onednn_linear() else linear

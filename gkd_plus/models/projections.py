@@ -5,7 +5,6 @@ They must be used inside the student's forward pass.
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +12,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .._compat import never_export
 from ..distributed import full_tensor
 
 PREFIX, FILE, VERSION = "gkd_plus_projection_", "gkd_plus_projections.safetensors", "1"
 
 
-def attach_projections(student: Any, widths: dict[str, tuple[int, int]]) -> None:
+def attach_projections(student: nn.Module, widths: dict[str, tuple[int, int]]) -> None:
     """One for each named pair of (student, teacher) widths that differ."""
     like = next((p for p in student.parameters() if p.requires_grad), torch.zeros(()))
     generator = torch.Generator().manual_seed(0)
@@ -26,8 +26,7 @@ def attach_projections(student: Any, widths: dict[str, tuple[int, int]]) -> None
         if ours != theirs:
             weight = torch.randn(theirs, ours, generator=generator) / ours**0.5
             student.register_parameter(PREFIX + name, nn.Parameter(weight.to(like.device, like.dtype)))
-    if "_keys_to_ignore_on_save" in vars(student):  # Then even a direct `save_pretrained` leaves them out.
-        student._keys_to_ignore_on_save |= set(projections(student))
+    never_export(student, set(projections(student)))
 
 
 def projections(student: nn.Module) -> dict[str, nn.Parameter]:

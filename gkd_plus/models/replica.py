@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .._compat import empty_copy, submodules
@@ -35,7 +35,7 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype | None = None) -> Any:
+def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype | None = None) -> PreTrainedModel:
     """All ranks must call this if the model is sharded.
 
     A `writable` copy owns its weights and keeps its LoRA layers. `linear_dtype` saves autocast a cast for every token.
@@ -84,7 +84,7 @@ def _foldable(module: nn.Module) -> bool:
     )
 
 
-def _folded(layer: Any, dtype: torch.dtype | None) -> nn.Linear:
+def _folded(layer: lora.Linear, dtype: torch.dtype | None) -> nn.Linear:
     base = layer.base_layer
     weight = full_tensor(base.weight)
     weight = weight.T if isinstance(base, Conv1D) else weight
@@ -93,7 +93,8 @@ def _folded(layer: Any, dtype: torch.dtype | None) -> nn.Linear:
         if name in layer.lora_A:
             down, up = (full_tensor(part[name].weight).float() for part in (layer.lora_A, layer.lora_B))
             folded = torch.addmm(folded, up, down, alpha=layer.scaling[name])
-    linear: Any = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(folded.to(dtype or weight.dtype), False)
-    linear.bias = None if base.bias is None else nn.Parameter(full_tensor(base.bias), False)
+    if base.bias is not None:
+        linear.bias = nn.Parameter(full_tensor(base.bias), False)
     return linear

@@ -3,20 +3,22 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from .._compat import new_model_like
 
 LAYER_MAP = "gkd_plus_layer_map"  # In the student's config: {"format_version": 1, "layers": ..., "encoder_layers": ...}
 _DEPTH_FIELDS = {"encoder_layers": ("encoder_layers", "num_layers"), "layers": ("decoder_layers", "num_decoder_layers")}
 
 
-def depths(config: Any) -> dict[str, int]:
+def depths(config: PreTrainedConfig) -> dict[str, int]:
     """The number of `layers` (the decoder's, in an encoder-decoder) and of any `encoder_layers`."""
     return {stack: getattr(owner, name) for stack, (owner, name) in _depth_fields(config).items()}
 
 
-def _depth_fields(config: Any) -> dict[str, tuple[Any, str]]:
+def _depth_fields(config: PreTrainedConfig) -> dict[str, tuple[PreTrainedConfig, str]]:
     if not config.is_encoder_decoder:
         return {"layers": (config.get_text_config(), "num_hidden_layers")}
     found = {stack: next((n for n in names if hasattr(config, n)), None) for stack, names in _DEPTH_FIELDS.items()}
@@ -25,14 +27,16 @@ def _depth_fields(config: Any) -> dict[str, tuple[Any, str]]:
     return {stack: (config, str(name)) for stack, name in found.items()}
 
 
-def recorded_layers(config: Any, stack: str) -> list[int] | None:
+def recorded_layers(config: PreTrainedConfig, stack: str) -> list[int] | None:
     record = getattr(config, LAYER_MAP, None) or {"format_version": 1}
     if record["format_version"] != 1:
         raise ValueError(f"The student's `{LAYER_MAP}` was written by a later gkd_plus. Upgrade the package.")
     return record.get(stack)  # type: ignore[return-value]
 
 
-def shrink_model(teacher: Any, layers: int | Sequence[int], encoder_layers: int | Sequence[int] | None = None) -> Any:
+def shrink_model(
+    teacher: PreTrainedModel, layers: int | Sequence[int], encoder_layers: int | Sequence[int] | None = None
+) -> PreTrainedModel:
     """A new model with some of `teacher`'s layers and a copy of everything else.
 
     Args:
@@ -61,7 +65,7 @@ def shrink_model(teacher: Any, layers: int | Sequence[int], encoder_layers: int 
     setattr(config, LAYER_MAP, {"format_version": 1, **chosen})
     config.name_or_path = ""  # It is no longer that checkpoint, and must not be taken for it.
 
-    student = type(teacher)._from_config(config, dtype=teacher.dtype)
+    student = new_model_like(teacher, config)
     _copy_ties(teacher, student)
     stacks = {
         f"{name}.": chosen["encoder_layers" if "encoder_layers" in chosen and "encoder" in name else "layers"]
@@ -85,7 +89,7 @@ def _choose(wanted: int | Sequence[int], size: int, stack: str) -> list[int]:
     return list(wanted)
 
 
-def _copy_ties(teacher: Any, student: Any) -> None:
+def _copy_ties(teacher: PreTrainedModel, student: PreTrainedModel) -> None:
     """A config can claim tied embeddings that the checkpoint has apart, as FLAN-T5's does."""
     head = student.get_output_embeddings()
     if head is not None and teacher.get_output_embeddings().weight is not teacher.get_input_embeddings().weight:

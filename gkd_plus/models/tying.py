@@ -11,6 +11,10 @@ from transformers import PreTrainedModel
 from .._compat import adapter_layers
 
 
+def without_peft(model: nn.Module) -> PreTrainedModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
 def is_tied(model: nn.Module, parameter: nn.Parameter) -> bool:
     """Whether `model` holds the parameter under more than one name."""
     return any(model.get_parameter(names[0]) is parameter for names in find_tied_parameters(model))

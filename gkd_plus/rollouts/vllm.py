@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from typing import Any
 
-from transformers import set_seed
+from accelerate import Accelerator
+from peft import PeftConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 from trl.generation.vllm_generation import VLLMGeneration
 
 from .._compat import shadowed
@@ -16,7 +18,7 @@ from ..generation.sampling import Ids, Sampling
 _FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def refuse_for_vllm(config: Any, peft_config: Any, custom_sampling: bool) -> None:
+def refuse_for_vllm(config: PreTrainedConfig, peft_config: PeftConfig | None, custom_sampling: bool) -> None:
     """What is known before the weights load. `config` is the student's."""
     if custom_sampling:
         raise ValueError("vLLM does not call your `generate_on_policy_outputs`. Drop the override, or `use_vllm`.")
@@ -32,7 +34,13 @@ def refuse_for_vllm(config: Any, peft_config: Any, custom_sampling: bool) -> Non
 
 
 class VllmSampler:
-    def __init__(self, model: Any, accelerator: Any, tokenizer: Any, args: Any) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        accelerator: Accelerator,
+        tokenizer: PreTrainedTokenizerBase,
+        args: TrainingArguments,
+    ) -> None:
         names = [field.name for field in fields(args) if field.name.startswith("vllm_")]
         window = args.per_device_train_batch_size * args.gradient_accumulation_steps
         self.engine = VLLMGeneration(
@@ -49,7 +57,7 @@ class VllmSampler:
         if args.vllm_mode == "server":
             note("`seed` does not reach a vLLM server. Its samples follow the `--seed` that it was started with.")
 
-    def __call__(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+    def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
         """All ranks must call this, once a step."""
         engine, config = self.engine, sampling.config
         if unknown := sorted(set(sampling.extra_settings) - set(_FILTERS)):

@@ -7,8 +7,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import sort_checkpoints
+from transformers.trainer_utils import TrainOutput, sort_checkpoints
 
 from .._compat import saving_on_any_rank
 from ..distributed import gathered, note, reshard, together
@@ -47,19 +50,16 @@ def checkpoint_to_resume(folder: str | Path) -> Path | None:
     return Path(folder, common[0]) if common else None
 
 
-class SafeCheckpoints:
-    """A mixin for any `Trainer`."""
+class SafeCheckpoints(Trainer):
+    """It goes before another `Trainer` in a class's bases."""
 
-    args: Any
-    state: Any
-
-    def train(self: Any, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         save_on_each_machine_if_apart(self.args, self.accelerator)
         checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
         if resume_from_checkpoint is True:
             with together():
                 self._set_aside_broken_checkpoints()
-        return super().train(checkpoint, *args, **kwargs)  # type: ignore[misc]
+        return super().train(checkpoint, *args, **kwargs)
 
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
         if not wanted:
@@ -73,14 +73,14 @@ class SafeCheckpoints:
                 )
         return str(found)
 
-    def _prepare_for_training(self: Any, max_steps: int, loader: Any, resume_from_checkpoint: str | None) -> Any:
+    def _prepare_for_training(self, max_steps: int, loader: DataLoader, resume_from_checkpoint: str | None) -> tuple[nn.Module, DataLoader]:
         apart = resume_from_checkpoint and self.is_deepspeed_enabled and self.args.save_on_each_node
         with completed_for_deepspeed(Path(str(resume_from_checkpoint))) if apart else nullcontext():
-            return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)  # type: ignore[misc]
+            return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
 
-    def _save(self: Any, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         with saving_on_any_rank(self.model):
-            super()._save(output_dir, state_dict)  # type: ignore[misc]
+            super()._save(output_dir, state_dict)
 
     def _set_aside_broken_checkpoints(self) -> None:
         """Otherwise `save_total_limit` could keep a broken one in place of a whole one."""
@@ -91,25 +91,25 @@ class SafeCheckpoints:
                 shutil.rmtree(aside, ignore_errors=True)
                 path.rename(aside)
 
-    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with together():
             if self.args.should_save:  # In case an earlier run's checkpoint is being overwritten.
                 (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
         reshard(self.model)
         save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
-        super()._save_checkpoint(model, trial)  # type: ignore[misc]
+        super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:
         # This is each rank's last write. Rank 0 goes on to the state and to deleting old checkpoints, so it waits here.
         with together():
-            super()._save_rng_state(output_dir)  # type: ignore[misc]
+            super()._save_rng_state(output_dir)
 
-    def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, *args: Any) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, *args)  # type: ignore[misc]
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: nn.Module) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, *args)
         if not self.is_fsdp_enabled:
             load_projections(self.model, resume_from_checkpoint)
 
     def _issue_warnings_after_load(self, result: Any) -> None:
         missing = [key for key in result.missing_keys if not key.startswith(PREFIX)]  # Those have their own file.
-        super()._issue_warnings_after_load(result._replace(missing_keys=missing))  # type: ignore[misc]
+        super()._issue_warnings_after_load(result._replace(missing_keys=missing))

@@ -18,7 +18,7 @@ from .machines import whole_state
 class StudentSaving(SafeCheckpoints):
     """What is saved loads with plain transformers or PEFT, however the student was sharded."""
 
-    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = str(output_dir or self.args.output_dir)
         model, write = self.accelerator.unwrap_model(self.model), self.args.should_save
         reshard(model)
@@ -32,7 +32,7 @@ class StudentSaving(SafeCheckpoints):
                 self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         else:
             with self._gathering_on_save(final=not _internal_call):
-                super().save_model(folder, _internal_call)  # type: ignore[misc]
+                super().save_model(folder, _internal_call)
         if isinstance(model, PeftModel) and write and Path(folder).is_dir():
             model.generation_config.to_json_file(Path(folder, "generation_config.json"))
         if not _internal_call and self.args.save_merged_model and isinstance(model, PeftModel):
@@ -44,7 +44,7 @@ class StudentSaving(SafeCheckpoints):
                     self.processing_class.save_pretrained(Path(folder, "merged"))
         self.accelerator.wait_for_everyone()
 
-    def _gathering_on_save(self: Any, final: bool) -> AbstractContextManager:
+    def _gathering_on_save(self, final: bool) -> AbstractContextManager:
         """With some DeepSpeed and FSDP settings, Trainer's `save_model` writes shards or nothing at all."""
         if final and self.is_fsdp_enabled:
             return shadowed(self.accelerator.state.fsdp_plugin, "state_dict_type", StateDictType.FULL_STATE_DICT)

@@ -1,23 +1,28 @@
 """Loads the two models that a `Plan` describes."""
 
 from pathlib import Path
-from typing import Any
 
+from accelerate import Accelerator
 from peft import LoraConfig, PeftModel
-from transformers import AutoModelForSeq2SeqLM, set_seed
+from transformers import AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel, set_seed
 
-from .._compat import create_model_from_path
-from ..data.layouts import CausalLayout
+from .._compat import create_model_from_path, disable_dropout_in_model, keep_quantized_layout
 from ..distributed import is_sharded, note, world_size
+from ..models.tying import untie_replaced_layers
+from ..teachers.absent import NoTeacher
 from ..teachers.cached import CachedTeacher
 from ..teachers.compatibility import find_file
 from ..teachers.loading import load_teacher
-from ..teachers.local import AdapterOff, LiveTeacher
-from .launch import student_is_sharded, uses_zero3
-from .plan import Plan
+from ..teachers.local import AdapterOff, LocalTeacher
+from ..types import Teacher
+from .launch import student_is_sharded, uses_fsdp, uses_zero3
+from .layouts import choose_layout
+from .plan import ModelSource, Plan
 
 
-def load_student(plan: Plan, model: Any, quantization_config: Any = None) -> Any:
+def load_student(
+    plan: Plan, model: ModelSource, quantization_config: BitsAndBytesConfig | None = None
+) -> PreTrainedModel:
     if plan.args.torch_compile:
         note("`torch_compile` is turned off: compiled code would skip the hooks through which the loss reads the head.")
         plan.args.torch_compile, plan.args.torch_compile_backend, plan.args.torch_compile_mode = False, "no", None
@@ -38,28 +43,40 @@ def load_student(plan: Plan, model: Any, quantization_config: Any = None) -> Any
     return PeftModel.from_pretrained(base, name, is_trainable=True)
 
 
-def build_teacher(
-    plan: Plan, student: Any, layout: CausalLayout, accelerator: Any
-) -> LiveTeacher | CachedTeacher | None:
+def ready_student(plan: Plan, student: PreTrainedModel) -> None:
+    """For a student that has its adapter, if it gets one."""
+    if plan.generation is not None and plan.generation.disable_dropout:
+        disable_dropout_in_model(student)
+    own, stop_ids = student.generation_config.eos_token_id, plan.compatibility.stop_ids
+    if [own] != stop_ids:  # A single id stays a number.
+        student.generation_config.eos_token_id = stop_ids or None
+    if uses_fsdp(plan.args):
+        untie_replaced_layers(student)
+    keep_quantized_layout(student)
+
+
+def build_teacher(plan: Plan, student: PreTrainedModel, accelerator: Accelerator) -> Teacher:
+    if isinstance(plan.teacher_source, Teacher):
+        return plan.teacher_source
     if plan.args.teacher_cache_dir:
-        return CachedTeacher(Path(plan.args.teacher_cache_dir), layout, accelerator.device)
+        return CachedTeacher(Path(plan.args.teacher_cache_dir), accelerator.device)
     if plan.teacher is None:
-        return None
+        return NoTeacher()
     if _is_students_base(plan, student):
         note("The teacher is the student's base model, so it runs as the student with the adapter off.")
-        return LiveTeacher(AdapterOff(student), layout, accelerator)
-    model = load_teacher(
-        plan.teacher_source,
-        plan.teacher,
-        plan.teacher_kwargs,
-        plan.shard_teacher,
-        plan.args.teacher_offload,
-        accelerator,
-    )
-    return LiveTeacher(model, layout, accelerator)
+        return LocalTeacher(AdapterOff(student), choose_layout(plan, student, "teacher"), accelerator.autocast)
+    return load_local_teacher(plan, accelerator)
 
 
-def _is_students_base(plan: Plan, student: Any) -> bool:
+def load_local_teacher(plan: Plan, accelerator: Accelerator) -> LocalTeacher:
+    assert plan.teacher is not None
+    sharding = plan.shard_teacher, plan.args.teacher_offload
+    model = load_teacher(plan.teacher_source, plan.teacher, plan.teacher_kwargs, *sharding, accelerator)
+    keep_quantized_layout(model)
+    return LocalTeacher(model, choose_layout(plan, model, "teacher"), accelerator.autocast)
+
+
+def _is_students_base(plan: Plan, student: PreTrainedModel) -> bool:
     source = plan.teacher_source
     configs = student.peft_config.values() if isinstance(student, PeftModel) else ()
     # PiSSA and its kin rewrite the base weights, and trained biases stay on when the adapter is off.

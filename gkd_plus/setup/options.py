@@ -2,27 +2,61 @@
 
 import math
 import warnings
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from typing import Any, TypeVar, cast
+
+from transformers import TrainingArguments
 
 from ..data.formats import COLUMNS
+from ..distributed import note
 from ..losses.divergences import Divergence
 from ..losses.features import HIDDEN_LOSSES
 
 T = TypeVar("T")
 
 
-def option(default: Any, text: str) -> Any:
+# `padding_free`'s default. It equals TRL's default of False, but can be told from a False that the user has given.
+AUTOMATIC = 0
+PADDING_FREE = (
+    "True lays rows end to end wherever the model allows it, and false always pads them. Left out, they go end to end "
+    "where that costs attention nothing."
+)
+
+
+def option(default: object, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
-def upgraded(args: Any, config: type[T]) -> T:
-    """`args` as a `config`. It may be None, or one of the classes that `config` extends."""
+def upgraded(args: TrainingArguments | None, config: type[T], strict: bool = False) -> T:
+    """`args` as a `config`. It may be None, one of the classes that `config` extends, or another trainer's config.
+
+    The options that only that other trainer has are named if they are set. With `strict` they are refused.
+    """
     if args is None or isinstance(args, config):
         return args or config()
+    defaults = {f.name: f.default for f in fields(config)}  # type: ignore[arg-type]
+    foreign = _foreign_options(args, set(defaults))
+    changed = [name for name, default in foreign.items() if getattr(args, name) != default]
+    unused = f"{config.__name__} does not have the options {changed or list(foreign)} of {type(args).__name__}"
+    if strict and changed:
+        raise ValueError(f"{unused}. Use gkd_plus's {config.__name__}, whose options are listed in docs/options.md.")
+    if changed or (strict and foreign):
+        note(f"{unused}, so they have no effect.")
     result = object.__new__(config)  # Its constructor would set up the ranks and DeepSpeed a second time.
-    vars(result).update({f.name: f.default for f in fields(config) if f.default is not MISSING} | vars(args))  # type: ignore[arg-type]
+    vars(result).update({name: value for name, value in defaults.items() if value is not MISSING} | vars(args))
     return result
+
+
+def _foreign_options(args: TrainingArguments, known: set[str]) -> dict[str, object]:
+    """With their defaults. Options that a user's own class adds are for the user's own code."""
+    libraries = [
+        kind for kind in type(args).__mro__ if kind.__module__.startswith(("trl.", "transformers.", "gkd_plus."))
+    ]
+    found = {}
+    for each in fields(next(kind for kind in libraries if is_dataclass(kind))):
+        if each.init and each.name not in known:
+            found[each.name] = each.default if each.default_factory is MISSING else each.default_factory()
+    return found
 
 
 def check_choice(owner: object, name: str, choices: tuple[str | None, ...]) -> None:
@@ -37,7 +71,7 @@ def check_range(owner: object, name: str, low: float, high: float = math.inf) ->
         )
 
 
-def check_columns(columns: Any, known: list[str]) -> None:
+def checked_columns(columns: dict[str, str] | str | None, known: list[str] = COLUMNS) -> dict[str, str] | None:
     if columns is not None and not (
         isinstance(columns, dict) and all(key in known and isinstance(value, str) for key, value in columns.items())
     ):
@@ -45,6 +79,7 @@ def check_columns(columns: Any, known: list[str]) -> None:
             f"`dataset_columns` is {columns}. Its keys must be out of {known}, and each value one of your columns or a "
             'template in quotes, such as "{context} {question}".'
         )
+    return cast(dict[str, str] | None, columns)
 
 
 @dataclass(kw_only=True)
@@ -116,7 +151,7 @@ class TokenOptions(HiddenOptions, TeacherNameOptions, DivergenceOptions):
         self._check_hidden()
         check_range(self, "ce_weight", 0)
         check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
-        check_columns(self.dataset_columns, COLUMNS)
+        checked_columns(self.dataset_columns)
         if not (self.distill_weight or self.ce_weight or self.hidden_weight):
             raise ValueError("`distill_weight`, `ce_weight` and `hidden_weight` are all 0. Raise at least one.")
 
@@ -163,3 +198,7 @@ class VllmOptions:
     vllm_gpu_memory_utilization: float = option(0.3, "A colocated engine's share of GPU memory.")
     vllm_max_model_length: int | None = option(None, "A colocated engine's context length.")
     vllm_tensor_parallel_size: int = option(1, "A colocated engine's number of GPUs.")
+
+
+class TokenArguments(TokenOptions, TrainingArguments):
+    """For annotations only: what the configs of the language-model trainers have in common."""

@@ -2,44 +2,93 @@
 
 import copy
 import math
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, cast
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from ..data.batches import CausalBatches, Seq2SeqBatches
 from ..data.chat import PLAIN_TEMPLATE
+from ..data.collator import pad_id
 from ..data.encoding import CausalEncoder, Encoder, Seq2SeqEncoder
 from ..data.lengths import Budget, position_limit
-from ..data.prepare import prepare_dataset
+from ..data.prepare import Rows, prepare_dataset
 from ..distributed import main_first, note
-from ..losses.features import layer_pairs
+from ..losses.features import LayerMap, layer_pairs
 from ..models.shrink import depths
 from ..teachers import cache_format
-from ..teachers.cached import open_manifest
+from ..teachers.cached import CachedTeacher, open_manifest
 from ..teachers.compatibility import Compatibility, ModelInfo, check_pair, describe
 from ..teachers.loading import inherited_attention, loading_kwargs, should_shard
-from .launch import refuse_data_parallel, student_is_sharded, uses_fsdp
+from ..teachers.local import LocalTeacher
+from ..types import COMPLETIONS, LOGITS, Teacher
+from .launch import student_is_sharded
+from .options import GenerationOptions, TokenArguments
+from .refusals import refuse_unsupported
+
+ModelSource: TypeAlias = str | Path | PreTrainedModel  # A name, a folder or a loaded model.
 
 
 @dataclass
 class Plan:
-    args: Any
+    args: TokenArguments
     student: ModelInfo
     student_kwargs: dict[str, Any]
-    teacher_source: Any  # A name, a model or None.
-    teacher: ModelInfo | None
+    teacher_source: str | PreTrainedModel | Teacher | None
+    teacher: ModelInfo | None  # None also for a `Teacher` of the user's own, which has no config.
     teacher_kwargs: dict[str, Any]
     shard_teacher: bool
     compatibility: Compatibility
-    processing_class: Any
-    formatting_func: Any = None
+    processing_class: PreTrainedTokenizerBase | ProcessorMixin
+    formatting_func: Callable[[dict], str] | None = None
+
+    @property
+    def generation(self) -> GenerationOptions | None:
+        """None for a trainer that never samples."""
+        return self.args if isinstance(self.args, GenerationOptions) else None
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.teacher is not None or self.teacher_source is not None
+
+    @property
+    def scores_any_row(self) -> bool:
+        return self.has_teacher and not self.args.teacher_cache_dir
 
     @property
     def generates(self) -> bool:
-        return self.teacher is not None and (getattr(self.args, "lmbda", 0) > 0 or getattr(self.args, "seq_kd", False))
+        return (
+            self.has_teacher and self.generation is not None and (self.generation.lmbda > 0 or self.generation.seq_kd)
+        )
+
+    @property
+    def layer_maps(self) -> dict[str, LayerMap]:
+        maps = {
+            "layers": self.args.hidden_layer_map,
+            "encoder_layers": getattr(self.args, "encoder_hidden_layer_map", None),
+        }
+        return cast(dict[str, LayerMap], maps)  # The configs have parsed any that was given as text.
+
+    @property
+    def batches(self) -> CausalBatches:
+        if self.student.config.is_encoder_decoder:
+            return Seq2SeqBatches(pad_id(self.student.tokenizer))
+        multiple = self.args.pad_to_multiple_of  # TRL's `auto` is only settled once there is a student.
+        return CausalBatches(pad_id(self.student.tokenizer), None if multiple == "auto" else multiple)
+
+    def require(self, need: str, option: str) -> None:
+        """Refuse `option` unless the teacher provides what it needs."""
+        provides = CachedTeacher.provides if self.args.teacher_cache_dir else LocalTeacher.provides
+        if isinstance(self.teacher_source, Teacher):
+            provides = self.teacher_source.provides
+        if self.has_teacher and need not in provides:
+            raise ValueError(
+                f"{option} needs `{need}` from the teacher, and this one provides only {sorted(provides)}. Drop it, or "
+                "give a model as the teacher and no `teacher_cache_dir`."
+            )
 
     @property
     def positions(self) -> int | None:
@@ -62,7 +111,7 @@ class Plan:
         budget = Budget(_least(args.max_length, self.positions), args.max_prompt_length, new_tokens)
         return CausalEncoder(budget=budget, text_field=args.dataset_text_field, loss_on=args.loss_on, **shared)
 
-    def prepare(self, dataset: Any, split: str) -> Any:
+    def prepare(self, dataset: Rows, split: str) -> Rows:
         if dataset is None:
             return None
         if isinstance(dataset, dict):
@@ -76,7 +125,12 @@ def _least(*limits: int | None) -> int | None:
 
 
 def make_plan(
-    args: Any, model: Any, teacher: Any, processing_class: Any, seq2seq: bool = False, quiet: bool = False
+    args: TokenArguments,
+    model: ModelSource | None,
+    teacher: ModelSource | Teacher | None = None,
+    processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
+    seq2seq: bool = False,
+    quiet: bool = False,
 ) -> Plan:
     """Raises on every rank, or on none."""
     plan = main_first(lambda: _plan(args, model, teacher, processing_class, seq2seq))
@@ -85,12 +139,18 @@ def make_plan(
     return plan
 
 
-def _plan(args: Any, model: Any, teacher: Any, processing_class: Any, seq2seq: bool) -> Plan:
+def _plan(
+    args: TokenArguments,
+    model: ModelSource | None,
+    teacher: ModelSource | Teacher | None,
+    processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
+    seq2seq: bool,
+) -> Plan:
     if model is None:
         raise ValueError("There is no student. Pass `model`, or set `model_name_or_path` in the recipe.")
     teacher = args.teacher_model_name_or_path if teacher is None else teacher
     model, teacher = (str(x) if isinstance(x, Path) else x for x in (model, teacher))
-    _refuse_unsupported(args, teacher, seq2seq)
+    refuse_unsupported(args, teacher, seq2seq)
     student_kwargs = loading_kwargs(args.model_init_kwargs, args.trust_remote_code)
     teacher_kwargs = loading_kwargs(args.teacher_model_init_kwargs, args.trust_remote_code)
     student = describe(model, student_kwargs, getattr(processing_class, "tokenizer", processing_class))
@@ -105,11 +165,11 @@ def _plan(args: Any, model: Any, teacher: Any, processing_class: Any, seq2seq: b
 
     info, shard = None, False
     if args.teacher_cache_dir:
-        open_manifest(Path(args.teacher_cache_dir), teacher, teacher_kwargs)
+        open_manifest(Path(args.teacher_cache_dir), teacher if isinstance(teacher, str) else None, teacher_kwargs)
         info = describe(
             str(Path(args.teacher_cache_dir, cache_format.DESCRIPTION)), {"trust_remote_code": args.trust_remote_code}
         )
-    elif teacher is not None:
+    elif teacher is not None and not isinstance(teacher, Teacher):
         info = describe(teacher, teacher_kwargs)
         if isinstance(teacher, str):
             teacher_kwargs |= inherited_attention(info, teacher_kwargs, student_kwargs)
@@ -117,48 +177,18 @@ def _plan(args: Any, model: Any, teacher: Any, processing_class: Any, seq2seq: b
     compatibility = check_pair(student, info)
     if not seq2seq:
         _settle_chat_template(student, compatibility)
+    plan = Plan(args, student, student_kwargs, teacher, info, teacher_kwargs, shard, compatibility, processing_class)
+    if args.distill_weight:
+        plan.require(LOGITS, "`distill_weight`")
+    if plan.generation is not None and plan.generation.seq_kd:
+        plan.require(COMPLETIONS, "`seq_kd`")
     if args.hidden_weight and info is not None:
         for stack, depth in depths(student.config).items():
-            layer_pairs(depth, depths(info.config)[stack], layer_maps(args)[stack])
-    return Plan(args, student, student_kwargs, teacher, info, teacher_kwargs, shard, compatibility, processing_class)
+            layer_pairs(depth, depths(info.config)[stack], plan.layer_maps[stack])
+    return plan
 
 
-def layer_maps(args: Any) -> dict[str, Any]:
-    return {"layers": args.hidden_layer_map, "encoder_layers": getattr(args, "encoder_hidden_layer_map", None)}
-
-
-def _refuse_unsupported(args: Any, teacher: Any, seq2seq: bool) -> None:
-    refuse_data_parallel(args)
-    on_policy, cached = getattr(args, "lmbda", 0) > 0, bool(args.teacher_cache_dir)
-    absent, loaded = teacher is None and not cached, teacher is not None and not isinstance(teacher, str)
-    parallel = args.parallelism_config
-    fsdp_version = (args.fsdp_plugin_args or {}).get("fsdp_version") or os.environ.get("FSDP_VERSION", 2)
-    refusals = {
-        "There is no teacher. Pass `teacher_model`, or set `teacher_model_name_or_path`.": absent
-        and (not seq2seq or args.seq_kd or args.hidden_weight),
-        "`teacher_model_init_kwargs` cannot apply to a teacher that is already loaded. Pass its name instead.": loaded
-        and args.teacher_model_init_kwargs,
-        "`teacher_cache_dir` replaces the teacher. Pass the teacher's name or nothing, not a loaded model.": loaded
-        and cached,
-        "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0` "
-        "and turn `eval_generate` off, or drop `teacher_cache_dir`.": cached
-        and (on_policy or args.hidden_weight or getattr(args, "eval_generate", False)),
-        "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": on_policy
-        and not (absent or args.distill_weight or args.hidden_weight),
-        "`label_smoothing_factor` is not supported. Set it to 0.": args.label_smoothing_factor,
-        "`train_sampling_strategy='batch_rebalance'` is not supported. Leave it out: each step's rows are already "
-        "grouped by length.": args.train_sampling_strategy == "batch_rebalance",
-        "Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.": parallel is not None
-        and parallel.non_data_parallel_size > 1,
-        "FSDP cannot wrap an encoder-decoder's shared embeddings. Use ZeRO-3 or DDP.": seq2seq and uses_fsdp(args),
-        "FSDP1 is not supported. Set `fsdp_version: 2`.": int(fsdp_version) == 1 and uses_fsdp(args),
-    }
-    for message, applies in refusals.items():
-        if applies:
-            raise ValueError(message)
-
-
-def _apply_tokenizer_options(student: ModelInfo, args: Any) -> None:
+def _apply_tokenizer_options(student: ModelInfo, args: TokenArguments) -> None:
     """What TRL's SFTTrainer does to the tokenizer once it has loaded the model. The data need it sooner."""
     if args.eos_token and args.eos_token in student.tokenizer.get_vocab():
         student.tokenizer.eos_token = args.eos_token

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .._compat import checkpoint_files
-from ..data.layouts import Row
+from ..types import Row
 from .compatibility import find_file
 
 VERSION = 1
@@ -39,7 +39,7 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+def _write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     partial = path.with_name(f".{path.name}.{os.environ.get('RANK', 0)}.partial")
     write(partial)
     with partial.open("rb+") as file:

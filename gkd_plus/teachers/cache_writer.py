@@ -1,7 +1,8 @@
 """Writes the teacher cache, from any number of ranks, and resumes after a kill."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -9,36 +10,25 @@ from typing import Any
 
 import torch
 import xxhash
-from accelerate.utils import send_to_device
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.layouts import Row
 from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
-from ..generation.sampling import Sampling
-from ..losses.functional import IGNORE
-from ..rollouts.sources import derived_seed
+from ..generation.sampling import Sampling, derived_seed
+from ..losses.single_pass import Projection
+from ..types import FILLER, LOGITS, Row
 from . import cache_format as disk
-from .cached import sampling_fingerprint
+from .cached import Split, sampling_fingerprint
 from .compatibility import ModelInfo
-from .local import LiveTeacher
+from .local import LocalTeacher
 
 SHARD_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Split:
-    """`size` data set rows, `read` by index. With `sampling`, the teacher's completions replace their answers."""
-
-    size: int
-    read: Callable[[int], list[Row]]
-    sampling: Sampling | None = None
 
 
 @dataclass
 class CacheWriter:
     folder: Path
-    teacher: LiveTeacher
+    teacher: LocalTeacher
     batch_size: int
     seed: int
 
@@ -57,7 +47,7 @@ class CacheWriter:
             split, start = chunks[first + rank()] if first + rank() < len(chunks) else (splits[0], splits[0].size)
             with together():
                 rows = [row for i in range(start, min(start + SHARD_ROWS, split.size)) for row in split.read(i)]
-                keys = [disk.key(row.prompt or []) if split.sampling else disk.row_key(row) for row in rows]
+                keys = [disk.key(row.prompt) if split.sampling else disk.row_key(row) for row in rows]
                 name = f"rows-{xxhash.xxh3_128_hexdigest(b''.join(keys))}.safetensors"
                 names += [name] if rows else []
                 pending = [] if disk.is_whole(self.folder / name) else rows
@@ -87,7 +77,7 @@ class CacheWriter:
                 wanted = sampling_fingerprint(splits[0].sampling)
                 disk.refuse_if_stale(self.folder, manifest["sampling"] or wanted, wanted)
                 manifest["sampling"] = wanted
-        with self._scores([]) as (projection, _), together():
+        with self._scores([]) as projection, together():
             if projection.weight is None:
                 raise ValueError(
                     "This teacher's head is not a plain linear layer, so it cannot be cached. Run it live."
@@ -103,22 +93,24 @@ class CacheWriter:
                 disk.write_manifest(self.folder, manifest)
         return manifest
 
-    def _scores(self, rows: list[Row]) -> Any:
-        batch = self.teacher.layout.batch(rows or [Row([0, 0], [IGNORE, IGNORE])])
-        return self.teacher.scores(send_to_device(batch, self.teacher.accelerator.device))
+    @contextmanager
+    def _scores(self, rows: list[Row]) -> Iterator[Projection]:
+        with self.teacher.score(rows or [FILLER], frozenset({LOGITS})) as scores:
+            assert scores.logits is not None
+            yield scores.logits
 
     def _shard(self, rows: list[Row], generate: bool, sampling: Sampling | None) -> dict[str, Tensor]:
-        prompts = [row.prompt or [] for row in rows] if generate else []
+        prompts = [row.prompt for row in rows] if generate else []
         seed = derived_seed("cache", self.seed, b"".join(map(disk.key, prompts)).hex())
         completions = self.teacher.completions(prompts, sampling, seed) if sampling else []
         if generate:
-            rows = [self.teacher.layout.completed(*pair) for pair in zip(prompts, completions, strict=True)]
+            rows = [row.completed(new, "teacher") for row, new in zip(rows, completions, strict=True)]
         rows = sorted(rows, key=lambda row: len(row.input_ids))
         hidden = []
         for index in range(math.ceil(max(gathered([len(rows)])) / self.batch_size)):
-            with self._scores(rows[index * self.batch_size : (index + 1) * self.batch_size]) as (projection, _):
+            with self._scores(rows[index * self.batch_size : (index + 1) * self.batch_size]) as projection:
                 hidden.append(projection.hidden.cpu())
-        sizes = [sum(label != IGNORE for label in row.labels) for row in rows]
+        sizes = [len(row.supervised) for row in rows]
         tokens = torch.tensor([token for completion in completions for token in completion], dtype=torch.int32)
         return _table("hidden", list(map(disk.row_key, rows)), sizes, torch.cat(hidden)) | _table(
             "completions", list(map(disk.key, prompts)), list(map(len, completions)), tokens

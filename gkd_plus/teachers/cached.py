@@ -1,9 +1,10 @@
 """A teacher that is read from disk."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,36 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..data.layouts import Batch, CausalLayout, Row
-from ..distributed import local_rank, together
+from ..data.collator import RowReader
+from ..data.prepare import Rows, named_splits
+from ..distributed import local_rank, rank, together, world_size
 from ..generation.sampling import Ids, Sampling
-from ..losses.functional import IGNORE
 from ..losses.rows import Squash
 from ..losses.single_pass import Projection
-from ..models.hidden import States
+from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher, to_device
 from . import cache_format as disk
+
+
+@dataclass(frozen=True)
+class Split:
+    """`size` items of a data set, `read` by index. With `sampling`, the teacher's completions replace their answers."""
+
+    name: str
+    size: int
+    read: Callable[[int], list[Row]]
+    sampling: Sampling | None = None
+
+
+def splits_of(train: Rows, held_out: Rows, reader: RowReader, sampling: Sampling | None) -> list[Split]:
+    """`sampling` applies to the training set. A stream cannot be read by index, so it counts as empty."""
+
+    def read(dataset: Rows, index: int) -> list[Row]:
+        return reader([dataset[index]])
+
+    return [
+        Split(name, len(data) if hasattr(data, "__len__") else 0, partial(read, data), None if index else sampling)
+        for index, (name, data) in enumerate(named_splits(train, held_out))
+    ]
 
 
 def open_manifest(folder: Path, teacher_name: str | None, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -36,13 +59,13 @@ def sampling_fingerprint(sampling: Sampling) -> dict[str, Any]:
     return {"temperature": sampling.config.temperature, "max_new_tokens": sampling.config.max_new_tokens}
 
 
-class CachedTeacher:
-    """Has `LiveTeacher`'s methods, for the rows that were stored."""
+class CachedTeacher(Teacher):
+    """Scores the rows that `gkd-plus cache` stored, and no others."""
 
-    model = None
+    provides = frozenset({LOGITS, COMPLETIONS})
 
-    def __init__(self, folder: Path, layout: CausalLayout, device: torch.device) -> None:
-        self.folder, self.layout, self.manifest = folder, layout, disk.read_manifest(folder)
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder, self.manifest = folder, disk.read_manifest(folder)
         # Each machine may have its own copy, so its ranks check all the files between them.
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         with together():
@@ -69,24 +92,33 @@ class CachedTeacher:
         name, start, end = self._find(kind, key)
         return self._open(name).get_slice(kind)[start:end]
 
-    def require(self, rows: Iterable[tuple[int, Row]], split: str, sampling: Sampling | None) -> None:
-        """Raise unless the cache has these rows: their answers, or with `sampling` the teacher's own."""
-        if sampling is not None:
-            disk.refuse_if_stale(self.folder, self.manifest["sampling"], sampling_fingerprint(sampling))
-        for number, row in rows:
-            if sampling is not None:
-                self._find("completions", disk.key(row.prompt or []), f"row {number} of the {split} set")
-            elif any(label != IGNORE for label in row.labels):
-                self._find("hidden", disk.row_key(row), f"row {number} of the {split} set")
+    def require(self, splits: list[Split]) -> None:
+        """Raise on all ranks unless the cache has every row: its answer, or the teacher's own completion."""
+        with together():
+            for split in splits:
+                if split.sampling is not None:
+                    disk.refuse_if_stale(self.folder, self.manifest["sampling"], sampling_fingerprint(split.sampling))
+                for index in range(rank(), split.size, world_size()):
+                    for row in split.read(index):
+                        if split.sampling is not None:
+                            self._find("completions", disk.key(row.prompt), f"row {index} of the {split.name} set")
+                        elif row.supervised:
+                            self._find("hidden", disk.row_key(row), f"row {index} of the {split.name} set")
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if row.supervised:
+                self._find("hidden", disk.row_key(row))
 
     @contextmanager
-    def scores(self, batch: Batch, select_states: None = None) -> Iterator[tuple[Projection, States]]:
+    def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
+        if not needs:
+            yield Scores()
+            return
         weight = self.head["weight"]
-        with together():
-            rows = [row for row in self.layout.rows(batch) if any(label != IGNORE for label in row.labels)]
-            parts = [self._read("hidden", disk.row_key(row)) for row in rows]
-        hidden = torch.cat(parts).to(weight.device) if parts else weight[:0]
-        yield Projection(hidden, weight, self.head.get("bias"), Squash(**self.manifest["squash"])), {}
+        parts = [self._read("hidden", disk.row_key(row)) for row in rows if row.supervised]
+        hidden = to_device(torch.cat(parts), weight.device) if parts else weight[:0]
+        yield Scores(Projection(hidden, weight, self.head.get("bias"), Squash(**self.manifest["squash"])))
 
     def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
         with together():

@@ -4,7 +4,14 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file
 
 from .._compat import HUB_KEYS
@@ -13,9 +20,9 @@ from .._compat import HUB_KEYS
 @dataclass
 class ModelInfo:
     name: str
-    config: Any
-    generation_config: Any
-    tokenizer: Any  # None if there is none to be found.
+    config: PreTrainedConfig
+    generation_config: GenerationConfig
+    tokenizer: PreTrainedTokenizerBase  # None if there is none to be found.
 
     @property
     def vocab(self) -> int:
@@ -44,7 +51,9 @@ def find_file(name: str, filename: str, kwargs: dict[str, Any] | None) -> str | 
         return None
 
 
-def describe(model: Any, kwargs: dict[str, Any] | None, tokenizer: Any = None) -> ModelInfo:
+def describe(
+    model: str | PreTrainedModel, kwargs: dict[str, Any] | None, tokenizer: PreTrainedTokenizerBase = None
+) -> ModelInfo:
     """`model` is a name, a path or a loaded model, and `kwargs` are what it is loaded with."""
     options = hub_kwargs(kwargs) | {"trust_remote_code": bool((kwargs or {}).get("trust_remote_code"))}
     if isinstance(model, str):
@@ -101,7 +110,7 @@ def check_pair(student: ModelInfo, teacher: ModelInfo | None) -> Compatibility:
     return result
 
 
-def _compare_tokens(student: Any, teacher: Any, result: Compatibility) -> None:
+def _compare_tokens(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase, result: Compatibility) -> None:
     ours, theirs = ({i: token for token, i in side.get_vocab().items()} for side in (student, teacher))
     added = {*student.added_tokens_decoder, *teacher.added_tokens_decoder}
     differing = sorted(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i))
@@ -117,7 +126,9 @@ def _compare_tokens(student: Any, teacher: Any, result: Compatibility) -> None:
         result.notes.append(f"{len(differing):,} added tokens, such as {names}, belong to only one of the models.")
 
 
-def _compare_templates(student: Any, teacher: Any, result: Compatibility) -> None:
+def _compare_templates(
+    student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase, result: Compatibility
+) -> None:
     if teacher.chat_template and not student.chat_template:
         student.chat_template = teacher.chat_template
         result.notes.append("The student has no chat template, so it takes the teacher's.")

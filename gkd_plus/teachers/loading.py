@@ -10,12 +10,19 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from accelerate import cpu_offload
+from accelerate import Accelerator, cpu_offload
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainingArguments,
+)
 from trl.models import prepare_deepspeed
 
 from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
@@ -24,9 +31,12 @@ from ..models.tying import is_tied
 from .compatibility import ModelInfo, find_file
 
 
-def loading_kwargs(kwargs: dict[str, Any] | None, trust_remote_code: bool = False) -> dict[str, Any]:
+def loading_kwargs(given: dict[str, Any] | str | None, trust_remote_code: bool = False) -> dict[str, Any]:
     """Without nulls, and with `dtype` or the older `torch_dtype`, as a name or a `torch.dtype`, under `dtype`."""
-    kwargs = {"trust_remote_code": trust_remote_code} | {k: v for k, v in (kwargs or {}).items() if v is not None}
+    if given and isinstance(given, str):  # The configs have already parsed any JSON object.
+        raise ValueError(f'The options for loading a model must be like {{"dtype": "bfloat16"}}, not {given!r}.')
+    options: dict[str, Any] = given if isinstance(given, dict) else {}
+    kwargs = {"trust_remote_code": trust_remote_code} | {k: v for k, v in options.items() if v is not None}
     if "torch_dtype" in kwargs:
         kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
     if isinstance(dtype := kwargs.get("dtype"), str) and dtype != "auto":
@@ -41,10 +51,7 @@ def loading_kwargs(kwargs: dict[str, Any] | None, trust_remote_code: bool = Fals
 
 
 def inherited_attention(info: ModelInfo, kwargs: dict[str, Any], student_kwargs: dict[str, Any]) -> dict[str, str]:
-    """The student's `attn_implementation`, for a teacher that names none and can run it.
-
-    Both models are scored on one batch, which is padding-free only if the attention of both allows it.
-    """
+    """The student's `attn_implementation`, for a teacher that names none and can run it."""
     wanted, dtype = student_kwargs.get("attn_implementation"), kwargs.get("dtype", "auto")
     if not isinstance(wanted, str) or "attn_implementation" in kwargs:
         return {}
@@ -59,17 +66,23 @@ def inherited_attention(info: ModelInfo, kwargs: dict[str, Any], student_kwargs:
     return {"attn_implementation": wanted}
 
 
-def skeleton(config: Any, **options: Any) -> Any:
+def skeleton(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
     """A language model with no weights, on the meta device."""
     with outside_student_sharding(), torch.device("meta"):
         return _auto_class(config).from_config(deepcopy(config), **options)
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def should_shard(teacher: Any, info: ModelInfo, kwargs: dict[str, Any], args: Any, student_sharded: bool) -> bool:
+def should_shard(
+    teacher: str | PreTrainedModel,
+    info: ModelInfo,
+    kwargs: dict[str, Any],
+    args: TrainingArguments,
+    student_sharded: bool,
+) -> bool:
     """Resolve `teacher_sharding`, and refuse what cannot work."""
     if not isinstance(teacher, str) and is_sharded(teacher):
         if args.teacher_sharding == "replicate" or args.teacher_offload:
@@ -98,7 +111,12 @@ def should_shard(teacher: Any, info: ModelInfo, kwargs: dict[str, Any], args: An
 
 
 def load_teacher(
-    teacher: Any, info: ModelInfo, kwargs: dict[str, Any], shard: bool, offload: bool, accelerator: Any
+    teacher: str | PreTrainedModel,
+    info: ModelInfo,
+    kwargs: dict[str, Any],
+    shard: bool,
+    offload: bool,
+    accelerator: Accelerator,
 ) -> nn.Module:
     device = accelerator.device
     if isinstance(teacher, str):
@@ -136,7 +154,8 @@ def _load_sharded(name: str, info: ModelInfo, kwargs: dict[str, Any], offload: b
     with _in_host_memory(model) if offload else nullcontext(), together():
         load_weights_into_shards(model, name, kwargs, torch.device("cpu") if offload else device)
     for module in model.modules():
-        module._buffers.update({key: b.to(device) for key, b in module._buffers.items() if b is not None})
+        for key, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, key, buffer.to(device))
     return model
 
 
@@ -163,7 +182,7 @@ def _change_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
         torch.utils.swap_tensors(parameter, nn.Parameter(moved, requires_grad=False))
 
 
-def _shard(model: Any, offload: bool, device: torch.device) -> nn.Module:
+def _shard(model: PreTrainedModel, offload: bool, device: torch.device) -> nn.Module:
     """Each layer is gathered for its forward pass alone. The rest, with the head, stays until `reshard`."""
     model.requires_grad_(False)
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()

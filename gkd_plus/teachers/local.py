@@ -1,31 +1,30 @@
-"""A teacher that is run."""
+"""A teacher that runs in the training job."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from .._compat import adapters_off
-from ..data.layouts import Batch, CausalLayout
 from ..distributed import reshard
 from ..generation.sampling import Ids, Sampling, sample
-from ..losses.functional import IGNORE
 from ..losses.single_pass import Projection
-from ..models.head import HeadReader, check_head
-from ..models.hidden import States
 from ..models.replica import inference
+from ..models.scoring import Scorer
+from ..types import COMPLETIONS, LOGITS, STATES, WHOLE_LOGITS, Layout, Row, Scores, Teacher
 
 
 class AdapterOff(nn.Module):
     """A LoRA student's base model, without a second copy of it."""
 
-    student: Any
+    student: PeftModel
 
-    def __init__(self, student: Any) -> None:
+    def __init__(self, student: PeftModel) -> None:
         super().__init__()
         self.config = student.config
         vars(self)["student"] = student  # Not a submodule: `eval()` or `to()` on this must not reach the student.
@@ -39,52 +38,52 @@ class AdapterOff(nn.Module):
             return self.student.generate(*args, **kwargs)
 
 
-class LiveTeacher:
-    """If the model is sharded, all ranks must make the same calls."""
+class LocalTeacher(Teacher):
+    """It has a layout of its own, so its attention need not be the student's. `autocast` is the run's precision."""
 
-    def __init__(self, model: Any, layout: CausalLayout, accelerator: Any) -> None:
-        self.model, self.layout, self.accelerator = model, layout, accelerator
+    provides = frozenset({LOGITS, WHOLE_LOGITS, STATES, COMPLETIONS})
+
+    def __init__(
+        self, model: nn.Module, layout: Layout, autocast: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        self.model, self.layout, self.autocast = model, layout, autocast
         self.borrowed = isinstance(model, AdapterOff)
-        self.network = model.student if self.borrowed else model
-        self.reader: HeadReader | None = None
+        self.network = model.student if isinstance(model, AdapterOff) else model
+        self.scorer = Scorer(self.network, "teacher")
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        scope: AbstractContextManager = adapters_off(self.network) if self.borrowed else nullcontext()
-        with scope, inference(self.network) if self.borrowed else torch.no_grad(), self.accelerator.autocast():
+        scope = adapters_off(self.network) if self.borrowed else nullcontext()
+        with scope, inference(self.network) if self.borrowed else torch.no_grad(), self.autocast():
             self.network.eval()
             yield
 
     @contextmanager
-    def scores(
-        self, batch: Batch, select_states: Callable[[Any], States] | None = None
-    ) -> Iterator[tuple[Projection, States]]:
-        """The supervised tokens' projection, whose head stays gathered inside the block, and any hidden states."""
-        inputs, targets = self.layout.model_inputs(batch)
-        projections: list[Projection] = []
-        states: States = {}
+    def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
+        """Once the model runs its logits cost nothing, so they come with anything else."""
+        if not needs:
+            yield Scores()
+            return
+        found: list[Scores] = []
 
-        def keep(projection: Projection) -> Tensor:
-            # FSDP frees a borrowed head when the student runs. ZeRO-3 only lets go of it, so an alias is enough.
-            hold = torch.clone if self.borrowed and isinstance(self.network, FSDPModule) else torch.detach
-            weight, bias = (None if x is None else hold(x) for x in (projection.weight, projection.bias))
-            projections.append(replace(projection, weight=weight, bias=bias))
-            return projection.hidden.new_zeros(())
-
-        def finish(value: Tensor, outputs: Any) -> Tensor:
-            states.update(select_states(outputs) if select_states else {})
-            return value
+        def keep(scores: Scores) -> list[Tensor]:
+            found.append(scores if scores.logits is None else Scores(self._held(scores.logits)))
+            return []
 
         try:
             with self._running():
-                if self.reader is None:
-                    self.reader = check_head(self.network, targets.device, "teacher")
-                inputs |= {"output_hidden_states": True} if select_states else {}
-                self.reader(self.network, inputs, targets != IGNORE, keep, finish)
-            yield projections[0], states
+                self.scorer(self.network, self.layout.pack(rows), needs, keep)
+            at_head, at_end = found
+            yield Scores(at_head.logits, at_end.values)
         finally:
             if not self.borrowed:
                 reshard(self.network)
+
+    def _held(self, logits: Projection) -> Projection:
+        # FSDP frees a borrowed head when the student runs. ZeRO-3 only lets go of it, so an alias is enough.
+        hold = torch.clone if self.borrowed and isinstance(self.network, FSDPModule) else torch.detach
+        weight, bias = (None if x is None else hold(x) for x in (logits.weight, logits.bias))
+        return replace(logits, weight=weight, bias=bias)
 
     def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
         with self._running():

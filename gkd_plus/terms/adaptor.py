@@ -1,10 +1,10 @@
 """The loss terms that two adaptors' results give."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from ..losses.features import attention_distance, hidden_distance, layer_pairs, masked_mean
 from ..losses.functional import divergence_loss
@@ -14,7 +14,7 @@ Found = dict[str, list[Tensor]]
 KEYS = ("losses", "logits", "logits_mask", "hidden", "attention", "inputs_mask", "labels")
 
 
-def read_adaptor(result: Any) -> Found:
+def read_adaptor(result: object) -> Found:
     """Every entry as a list, since an adaptor may give one tensor or several."""
     if not isinstance(result, Mapping) or set(result) - set(KEYS):
         shown = list(result) if isinstance(result, Mapping) else type(result).__name__
@@ -29,13 +29,15 @@ def _both(student: Found, teacher: Found, key: str, weight: str) -> tuple[list[T
     return student[key], teacher[key]
 
 
-def paired(student: Found, teacher: Found, key: str, args: Any) -> list[tuple[Tensor, Tensor]]:
+def paired(student: Found, teacher: Found, key: str, args: TrainingArguments) -> list[tuple[Tensor, Tensor]]:
     """The `hidden` or `attention` entries that the layer map pairs."""
     ours, theirs = _both(student, teacher, key, f"{key}_weight")
     return [(ours[i], theirs[j]) for i, j in layer_pairs(len(ours), len(theirs), getattr(args, f"{key}_layer_map"))]
 
 
-def weighted_terms(model: nn.Module, student: Found, teacher: Found | None, args: Any) -> dict[str, Tensor]:
+def weighted_terms(
+    model: nn.Module, student: Found, teacher: Found | None, args: TrainingArguments
+) -> dict[str, Tensor]:
     terms = {}
     if "losses" in student and args.task_weight:
         terms["task_loss"] = args.task_weight * torch.stack([loss.float().mean() for loss in student["losses"]]).sum()

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import default_collate
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from torch.utils.data import DataLoader, default_collate
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from .._compat import json_options
+from ..data.prepare import Rows
 from ..distributed import together
 from ..models.projections import PREFIX, attach_projections, join_optimizer
 from ..models.replica import inference
 from ..runs.checkpoints import SafeCheckpoints
-from ..setup.launch import refuse_data_parallel, stop_unless_finite, student_is_sharded
+from ..runs.guard import guarded
+from ..setup.launch import refuse_data_parallel, student_is_sharded
 from ..setup.options import DivergenceOptions, HiddenOptions, check_range, option, upgraded
 from ..tally import Tally
 from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms
@@ -26,7 +30,7 @@ Adaptor = Callable[[Any, Any], Mapping[str, Any]]
 class AdaptorConfig(HiddenOptions, DivergenceOptions, TrainingArguments):
     """`TrainingArguments`, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "hidden_layer_map", "attention_layer_map"]
+    _VALID_DICT_FIELDS = [*json_options(TrainingArguments), "hidden_layer_map", "attention_layer_map"]
 
     remove_unused_columns: bool = option(False, "Off by default, because an adaptor may read any column.")
     task_weight: float = option(1.0, "Weight of the sum of the adaptor's `losses`.")
@@ -52,7 +56,14 @@ class AdaptorConfig(HiddenOptions, DivergenceOptions, TrainingArguments):
 class _Checkpoints(TrainerCallback):
     on_checkpoint: Callable[..., None] | None
 
-    def on_step_end(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
+    def on_step_end(
+        self,
+        args: AdaptorConfig,
+        state: TrainerState,
+        control: TrainerControl,
+        train_dataloader: DataLoader,
+        **kwargs: object,
+    ) -> None:
         if args.saves_per_epoch:
             steps = math.ceil(len(train_dataloader) / args.gradient_accumulation_steps)
             epoch, done = divmod(state.global_step - 1, steps)
@@ -60,10 +71,12 @@ class _Checkpoints(TrainerCallback):
             chosen = (epoch + 1) % args.save_every_epochs == 0 or epoch + 1 == state.num_train_epochs
             control.should_save = (due and chosen) or state.global_step >= state.max_steps
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, args: AdaptorConfig, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         control.should_save &= not args.saves_per_epoch
 
-    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_save(
+        self, args: AdaptorConfig, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: object
+    ) -> None:
         with together(), inference(model):
             if self.on_checkpoint is not None and state.is_world_process_zero:
                 self.on_checkpoint(model=model, step=state.global_step)
@@ -92,8 +105,8 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
         model: nn.Module,
         args: AdaptorConfig | None = None,
         data_collator: Callable | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | None = None,
         *,
         adaptor: Adaptor,
         teacher_model: nn.Module | None = None,
@@ -114,7 +127,11 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, **kwargs)
         self.adaptor, self.teacher_adaptor = adaptor, teacher_adaptor or adaptor
         self.teacher_model = None if teacher_model is None else teacher_model.to(args.device).eval()
-        self.batch_postprocessor, self.loss_is_scaled_for_ga, self._tally = batch_postprocessor, False, Tally()
+        self.batch_postprocessor, self.loss_is_scaled_for_ga, self._tally = (
+            batch_postprocessor,
+            False,
+            Tally(args.device),
+        )
         self.add_callback(_Checkpoints(checkpoint_callback))
         if train_dataset is not None:
             with together():
@@ -144,13 +161,16 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
         with torch.no_grad(), self.accelerator.autocast():
             return read_adaptor(self.teacher_adaptor(batch, _call(self.teacher_model, batch)))
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        return guarded(self, self._tally, partial(super().training_step, *args, **kwargs))
+
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Found]:
         batch = self._batch(inputs)
         teacher, student = self._teacher_result(batch), {}
 
-        def to_terms(module: nn.Module, args: Any, outputs: Any) -> dict[str, Tensor]:
+        def to_terms(module: nn.Module, args: object, outputs: object) -> dict[str, Tensor]:
             # Inside the wrapper's call, so that DDP finds the unused parameters from the loss and not from `outputs`.
             student.update(read_adaptor(self.adaptor(batch, outputs)))
             return weighted_terms(module, student, teacher, self.args)
@@ -159,14 +179,14 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
             terms = _call(model, batch)
         loss = torch.stack(list(terms.values())).sum()
         if model.training:
-            stop_unless_finite(loss, self.state.global_step + 1)
-            for name, term in terms.items():
-                self._tally.add(name, term.item())
+            self._tally.update({name: (term, 1) for name, term in terms.items()})
         if isinstance(batch, Mapping) and "labels" in batch:
             student.setdefault("labels", [batch["labels"]])
         return (loss, student) if return_outputs else loss
 
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> tuple:
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple:
         with torch.no_grad(), self.compute_loss_context_manager():
             loss, found = self.compute_loss(model, inputs, return_outputs=True)
         parts: list[Any] = [() if prediction_loss_only else found.get(key, ()) for key in ("logits", "labels")]

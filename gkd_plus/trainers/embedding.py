@@ -1,12 +1,13 @@
 """Contrastive training and distillation of embedding models, on sentence-transformers."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-import xxhash
+from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import set_seed
 
@@ -17,26 +18,28 @@ try:
         SentenceTransformerTrainingArguments,
     )
     from sentence_transformers.sentence_transformer import evaluation, modules
-    from sentence_transformers.util import all_gather_with_grad
 except ModuleNotFoundError as error:
     raise ImportError("Embedding models need sentence-transformers. Install gkd-plus's `embedding` extra.") from error
 
+from .._compat import json_options
 from ..data.pairs import PAIR_COLUMNS, prepare_pairs
-from ..distributed import gathered, rank, together, world_size
-from ..losses.contrastive import false_negatives, similarities
-from ..losses.functional import divergence_loss
+from ..data.prepare import Rows
+from ..distributed import together, world_size
 from ..runs.checkpoints import SafeCheckpoints
-from ..setup.launch import refuse_data_parallel, stop_unless_finite, student_is_sharded
+from ..runs.guard import guarded
+from ..setup.launch import refuse_data_parallel, student_is_sharded
 from ..setup.options import (
     DivergenceOptions,
     TeacherNameOptions,
     check_choice,
-    check_columns,
     check_range,
+    checked_columns,
     option,
     upgraded,
 )
+from ..tally import Tally
 from ..teachers.loading import loading_kwargs
+from ..terms.contrastive import DistilledContrastiveLoss
 
 
 @dataclass
@@ -44,7 +47,7 @@ class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SentenceTransformer
     """sentence-transformers' training arguments, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = [
-        *SentenceTransformerTrainingArguments._VALID_DICT_FIELDS,
+        *json_options(SentenceTransformerTrainingArguments),
         *("teacher_model_init_kwargs", "model_init_kwargs", "dataset_columns"),
     ]
 
@@ -65,10 +68,12 @@ class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SentenceTransformer
         check_range(self, "ce_weight", 0)
         check_range(self, "similarity_scale", 1e-6)
         check_choice(self, "pooling", (None, "mean", "cls"))
-        check_columns(self.dataset_columns, PAIR_COLUMNS)
+        checked_columns(self.dataset_columns, PAIR_COLUMNS)
 
 
-def _load(model: Any, kwargs: Any, args: EmbeddingConfig) -> Any:
+def _load(
+    model: str | Path | SentenceTransformer, kwargs: dict[str, Any] | str | None, args: EmbeddingConfig
+) -> SentenceTransformer:
     if isinstance(model, str | Path):
         kwargs = loading_kwargs(kwargs, args.trust_remote_code)
         options = {key: kwargs.pop(key) for key in ("revision", "trust_remote_code", "token") if key in kwargs}
@@ -80,7 +85,7 @@ def _load(model: Any, kwargs: Any, args: EmbeddingConfig) -> Any:
     return model.to(args.device)
 
 
-def _shape_student(model: Any, args: EmbeddingConfig) -> None:
+def _shape_student(model: SentenceTransformer, args: EmbeddingConfig) -> None:
     for index, module in reversed(list(enumerate(model))):
         if isinstance(module, modules.Pooling) and args.pooling is not None:
             model[index] = modules.Pooling(module.embedding_dimension, args.pooling)
@@ -91,7 +96,7 @@ def _shape_student(model: Any, args: EmbeddingConfig) -> None:
     model.similarity_fn_name = "cosine" if args.normalize else "dot"
 
 
-def retrieval_evaluator(pairs: Any, batch_size: int) -> Any:
+def retrieval_evaluator(pairs: Rows, batch_size: int) -> evaluation.InformationRetrievalEvaluator:
     """Ranks all the distinct answers and negatives for each distinct question."""
     corpus: dict[str, str] = {}
     relevant: dict[str, set[str]] = {}
@@ -104,7 +109,7 @@ def retrieval_evaluator(pairs: Any, batch_size: int) -> Any:
 
 @dataclass
 class _PairCollator:
-    preprocess: Any
+    preprocess: Callable[[list[str]], Mapping[str, Tensor]]
     valid_label_columns = ()
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -112,45 +117,6 @@ class _PairCollator:
         texts[1].extend(text for row in rows for text in row["negatives"])
         features = [dict(self.preprocess(part)) for part in texts]
         return {"features": features, "texts": list(texts), "return_loss": True}
-
-
-def _everyones(values: Tensor, counts: list[int]) -> Tensor:
-    """All ranks' rows, with gradients flowing back to the rank that made them."""
-    if len(counts) == 1:
-        return values
-    padded = all_gather_with_grad(F.pad(values, (0, 0, 0, max(counts) - len(values))))
-    return torch.cat([part[:count] for part, count in zip(padded.split(max(counts)), counts, strict=True)])
-
-
-class DistilledContrastiveLoss(nn.Module):
-    """Each question is scored against every rank's answers and hard negatives."""
-
-    def __init__(self, model: Any, args: EmbeddingConfig, teacher: Any) -> None:
-        super().__init__()
-        self.model = model  # sentence-transformers gives the optimizer the parameters of the loss.
-        self.args, self.encode = args, None if teacher is None else teacher.encode
-        self.teacher_cosine = teacher is None or teacher.similarity_fn_name != "dot"
-
-    def forward(self, embeddings: list[Tensor], texts: list[list[str]]) -> dict[str, Tensor]:
-        args, device = self.args, embeddings[0].device
-        questions, candidates = ([xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in part] for part in texts)
-        ranks = gathered([(candidates, questions + [-1] * (len(candidates) - len(questions)))])
-        counts = [len(keys) for keys, _ in ranks]
-        targets = torch.arange(len(questions), device=device) + sum(counts[: rank()])
-        keys = (torch.tensor([key for part in ranks for key in part[side]], device=device) for side in (0, 1))
-        excluded = false_negatives(torch.tensor(questions, device=device), targets, *keys)
-
-        def scores(asked: Tensor, offered: Tensor, cosine: bool) -> Tensor:
-            return similarities(asked, _everyones(offered, counts), excluded, args.similarity_scale, cosine)
-
-        ours = scores(embeddings[0], embeddings[1], args.normalize)
-        terms = {"cross_entropy": args.ce_weight * F.cross_entropy(ours, targets)}
-        if self.encode is not None and args.distill_weight:
-            theirs = [self.encode(part, convert_to_tensor=True, show_progress_bar=False).to(device) for part in texts]
-            terms["divergence"] = divergence_loss(
-                ours, scores(theirs[0], theirs[1], self.teacher_cosine), **args.divergence_kwargs()
-            )
-        return terms
 
 
 class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
@@ -162,14 +128,14 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
 
     def __init__(
         self,
-        model: Any,
+        model: str | Path | SentenceTransformer,
         args: EmbeddingConfig | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | None = None,
         *,
-        teacher_model: Any = None,
-        peft_config: Any = None,
-        evaluator: Any = None,
+        teacher_model: str | Path | SentenceTransformer | None = None,
+        peft_config: PeftConfig | None = None,
+        evaluator: Callable | None = None,
         **kwargs: Any,
     ) -> None:
         args = upgraded(args, EmbeddingConfig)
@@ -184,8 +150,9 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
             raise ValueError(
                 "There is nothing to optimise. Raise `ce_weight`, or give a teacher and a `distill_weight`."
             )
-        train_dataset = prepare_pairs(train_dataset, "train", args.dataset_columns)
-        eval_dataset = prepare_pairs(eval_dataset, "eval", args.dataset_columns)
+        columns = checked_columns(args.dataset_columns, PAIR_COLUMNS)
+        train_dataset = prepare_pairs(train_dataset, "train", columns)
+        eval_dataset = prepare_pairs(eval_dataset, "eval", columns)
         step_rows = args.per_device_train_batch_size * world_size()
         if args.dataloader_drop_last and hasattr(train_dataset, "__len__") and len(train_dataset) < step_rows:
             raise ValueError(f"{len(train_dataset)} rows do not fill one batch of {step_rows}. Lower the batch size.")
@@ -203,14 +170,19 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
             evaluator = retrieval_evaluator(eval_dataset, args.per_device_eval_batch_size)
         loss, collator = DistilledContrastiveLoss(model, args, self.teacher_model), _PairCollator(model.preprocess)
         super().__init__(model, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
-        self.loss_is_scaled_for_ga = False
+        self.loss_is_scaled_for_ga, self._tally = False, Tally(args.device)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        return guarded(self, self._tally, partial(super().training_step, *args, **kwargs))
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, dict]:
         terms = self.loss([model(dict(part))["sentence_embedding"] for part in inputs["features"]], inputs["texts"])
         self.track_loss_components(terms)
         loss = torch.stack(list(terms.values())).sum()
-        if model.training:
-            stop_unless_finite(loss, self.state.global_step + 1)
         return (loss, {}) if return_outputs else loss

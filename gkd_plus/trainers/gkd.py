@@ -2,28 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import trl
+from peft import PeftConfig
+from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
-from .._compat import TrlGKDConfig, TrlGKDTrainer, shadowed
-from ..data.collator import RowCollator, pad_id
-from ..data.layouts import Batch, CausalLayout
-from ..distributed import world_size
-from ..generation.sampling import Sampling
+from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options, shadowed
+from ..data.collator import RowCollator
+from ..data.prepare import Rows
 from ..setup.models import load_student
-from ..setup.options import GenerationOptions, TokenOptions, VllmOptions, check_choice, option, upgraded
-from ..setup.plan import make_plan
-from .causal import around_trl_init, choose_padding
-from .on_policy import OnPolicyDistiller
+from ..setup.options import (
+    AUTOMATIC,
+    PADDING_FREE,
+    GenerationOptions,
+    TokenOptions,
+    VllmOptions,
+    check_choice,
+    option,
+    upgraded,
+)
+from ..setup.parts import Schedule, build_parts
+from ..setup.plan import ModelSource, make_plan
+from ..types import WHOLE_LOGITS, Teacher
+from .bridge import Bridge
 
 
 @dataclass
 class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, TrlGKDConfig):
     """TRL's `GKDConfig`, with the same defaults and meaning, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = list({*TrlGKDConfig._VALID_DICT_FIELDS, *TokenOptions.DICT_FIELDS})
+    _VALID_DICT_FIELDS = list({*json_options(TrlGKDConfig), *TokenOptions.DICT_FIELDS})
 
+    padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     loss_on: str = option("all_turns", "`all_turns`, or `last_turn`, which is what TRL does.")
 
     def __post_init__(self) -> None:
@@ -37,7 +47,7 @@ class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, TrlGKDConfig):
             )
 
 
-class GKDTrainer(OnPolicyDistiller, TrlGKDTrainer):
+class GKDTrainer(Bridge, TrlGKDTrainer):
     """A drop-in for `trl.experimental.gkd.GKDTrainer`.
 
     `model` and `teacher_model` are names, paths or loaded models. Give the teacher by name to have it sharded as it
@@ -46,34 +56,37 @@ class GKDTrainer(OnPolicyDistiller, TrlGKDTrainer):
 
     def __init__(
         self,
-        model: Any = None,
-        teacher_model: Any = None,
+        model: ModelSource | None = None,
+        teacher_model: ModelSource | Teacher | None = None,
         args: GKDConfig | None = None,
         data_collator: Callable | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | None = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         compute_metrics: Callable | None = None,
-        callbacks: list | None = None,
+        callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple = (None, None),
         preprocess_logits_for_metrics: Callable | None = None,
-        peft_config: Any = None,
+        peft_config: PeftConfig | None = None,
         formatting_func: Callable | None = None,
-        quantization_config: Any = None,
+        quantization_config: BitsAndBytesConfig | None = None,
     ) -> None:
-        args = upgraded(args, GKDConfig)
+        args = upgraded(args, GKDConfig, strict=True)
         args.remove_unused_columns = False
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
         plan = make_plan(args, model, teacher_model, processing_class)
         plan.formatting_func = formatting_func
+        if self._overridden("generalized_jsd_loss"):
+            plan.require(WHOLE_LOGITS, "Your `generalized_jsd_loss`")
         if args.use_vllm:
             from ..rollouts.vllm import VllmSampler, refuse_for_vllm
 
-            refuse_for_vllm(plan.student.config, peft_config, self._samples_its_own_way())
-        layout = CausalLayout(pad_id(plan.student.tokenizer))
+            refuse_for_vllm(
+                plan.student.config, peft_config, self._overridden("generate_on_policy_outputs") is not None
+            )
         if data_collator is None:
             train_dataset, eval_dataset = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
-            data_collator = RowCollator(plan.encoder(training=False), layout)
+            data_collator = RowCollator(plan.encoder(training=False), plan.batches)
         model = load_student(plan, model, quantization_config)
 
         # TRL's GKDTrainer.__init__ refuses heads of different widths and loads the whole teacher, so it is skipped.
@@ -97,23 +110,15 @@ class GKDTrainer(OnPolicyDistiller, TrlGKDTrainer):
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
                 peft_config=peft_config,
             )
-        self._start_distilling(plan, layout)
-        choose_padding(layout, args, self.model, self.teacher_model)
-        if args.use_vllm:
-            self._vllm = VllmSampler(self.model, self.accelerator, self.processing_class, args)
+        parts = build_parts(plan, self.model, self.accelerator)
+        if args.use_vllm and parts.sampled is not None:
+            parts.sampled.student = VllmSampler(self.model, self.accelerator, self.processing_class, args)
+        self._connect(parts)
 
-    def _samples_its_own_way(self) -> bool:
-        return self.generate_on_policy_outputs is not TrlGKDTrainer.generate_on_policy_outputs
+    def _overridden(self, name: str) -> Callable | None:
+        """A subclass's own version of one of TRL's static methods."""
+        return None if getattr(self, name) is getattr(TrlGKDTrainer, name) else getattr(self, name)
 
-    def _sampling(self, temperature: float | None = None) -> Sampling:
-        custom = self.generate_on_policy_outputs if self._samples_its_own_way() else None
-        return replace(super()._sampling(temperature), custom=custom)
-
-    def compute_loss(
-        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        if self.generalized_jsd_loss is TrlGKDTrainer.generalized_jsd_loss:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        # A subclass's own loss needs whole logits.
-        share = None if num_items_in_batch is None else num_items_in_batch / world_size()
-        return TrlGKDTrainer.compute_loss(self, model, inputs, return_outputs, share)
+    def _schedule(self) -> Schedule:
+        own_sampler, own_loss = self._overridden("generate_on_policy_outputs"), self._overridden("generalized_jsd_loss")
+        return replace(super()._schedule(), own_sampler=own_sampler, own_loss=own_loss)

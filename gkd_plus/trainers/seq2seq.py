@@ -5,19 +5,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from peft import get_peft_model
-from transformers import EvalPrediction, Seq2SeqTrainer, Seq2SeqTrainingArguments
+from peft import PeftConfig, get_peft_model
+from torch import Tensor, nn
+from transformers import EvalPrediction, PreTrainedTokenizerBase, Seq2SeqTrainer, Seq2SeqTrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
+from transformers.utils import ModelOutput
 
-from .._compat import shadowed
-from ..data.collator import RowCollator, pad_id
-from ..data.layouts import Batch, Seq2SeqLayout, pad
+from .._compat import json_options, shadowed
+from ..data.batches import Tensors
+from ..data.collator import RowCollator
+from ..data.padding import pad
+from ..data.prepare import Rows
 from ..distributed import is_sharded, reshard
 from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
 from ..setup.models import load_student
 from ..setup.options import GenerationOptions, TokenOptions, check_range, option, upgraded
-from ..setup.plan import make_plan
-from .on_policy import OnPolicyDistiller
+from ..setup.parts import build_parts
+from ..setup.plan import ModelSource, make_plan
+from ..types import Teacher
+from .bridge import Bridge
+
+_Ids = np.ndarray | Tensor | list["_Ids"] | None
 
 
 @dataclass
@@ -25,7 +34,7 @@ class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, Seq2SeqTrainingArguments
     """`Seq2SeqTrainingArguments`, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = [
-        *Seq2SeqTrainingArguments._VALID_DICT_FIELDS,
+        *json_options(Seq2SeqTrainingArguments),
         *TokenOptions.DICT_FIELDS,
         "model_init_kwargs",
         "encoder_hidden_layer_map",
@@ -45,7 +54,7 @@ class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, Seq2SeqTrainingArguments
         check_range(self, "max_target_length", 1)
 
 
-class Seq2SeqGKDTrainer(OnPolicyDistiller, Seq2SeqTrainer):
+class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
     """`Seq2SeqTrainer` with `GKDTrainer`'s loss, teacher and sampling. With no teacher it fine-tunes on cross-entropy.
 
     Rows are text, or are tokenized already. A `data_collator`, such as `DataCollatorForSeq2Seq`, gets them as they are.
@@ -53,15 +62,15 @@ class Seq2SeqGKDTrainer(OnPolicyDistiller, Seq2SeqTrainer):
 
     def __init__(
         self,
-        model: Any = None,
+        model: ModelSource | None = None,
         args: Seq2SeqGKDConfig | None = None,
         data_collator: Callable | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
-        teacher_model: Any = None,
-        peft_config: Any = None,
+        teacher_model: ModelSource | Teacher | None = None,
+        peft_config: PeftConfig | None = None,
         **kwargs: Any,
     ) -> None:
         args = upgraded(args, Seq2SeqGKDConfig)
@@ -71,46 +80,58 @@ class Seq2SeqGKDTrainer(OnPolicyDistiller, Seq2SeqTrainer):
             )
         tokenizer = getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
         plan = make_plan(args, model, teacher_model, tokenizer, seq2seq=True)
-        layout = Seq2SeqLayout(pad_id(plan.student.tokenizer))
         if data_collator is None:
             train_dataset, eval_dataset = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
-            data_collator = RowCollator(plan.encoder(training=False), layout)
-        model = load_student(plan, model)
+            data_collator = RowCollator(plan.encoder(training=False), plan.batches)
+        student = load_student(plan, model)
         if peft_config is not None:  # ZeRO-3 needs the adapter in the base model's dtype.
-            model = get_peft_model(model, peft_config, autocast_adapter_dtype=not is_sharded(model))
-        layout.decoder_inputs = model.prepare_decoder_input_ids_from_labels
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, plan.processing_class, **kwargs)
-        self._start_distilling(plan, layout)
+            student = get_peft_model(student, peft_config, autocast_adapter_dtype=not is_sharded(student))
+        super().__init__(student, args, data_collator, train_dataset, eval_dataset, plan.processing_class, **kwargs)
+        self._connect(build_parts(plan, self.model, self.accelerator))
 
-    def _predictions(self, model: Any, inputs: Batch) -> tuple[Any, Any]:
+    def _plain_outputs(self, model: nn.Module, inputs: Tensors) -> ModelOutput:
+        shifted = self.model.prepare_decoder_input_ids_from_labels(labels=self._labels(inputs))
+        source = {key: inputs[key] for key in ("input_ids", "attention_mask") if key in inputs}
+        return model(**self._prepare_inputs(source), decoder_input_ids=shifted, use_cache=False)
+
+    def _labels(self, inputs: Tensors) -> Tensor:
+        """A batch to predict for may have none."""
+        labels = inputs.get("labels")
+        return self._prepare_input(pad([[]] * len(inputs["input_ids"]), IGNORE) if labels is None else labels)
+
+    def _predictions(self, model: nn.Module, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        batches, sampling = self.parts.plan.batches, self.parts.sampling
+        batch = self._prepare_inputs(batches.padded(self._rows(inputs)))
         if not self.args.predict_with_generate:
-            return super()._predictions(model, self._aligned(inputs))
-        batch, student = self._aligned(inputs), self._gathered_for_evaluation()
+            return super()._predictions(model, batch)
+        sampler = (self._evaluation or self._start_evaluation()).sampler
+        assert sampler is not None
+        student = sampler.snapshot
         options = {key: value for key, value in getattr(self, "_gen_kwargs", {}).items() if value is not None}
         if not ({"max_length", "max_new_tokens"} & set(options) or self.args.generation_config):
-            options["max_new_tokens"] = self.generation_config.max_new_tokens
+            options["max_new_tokens"] = sampling.config.max_new_tokens
         with self.accelerator.autocast():
             source = {key: batch[key] for key in ("input_ids", "attention_mask")} | cache_for_generate(student)
             sequences = student.generate(**source, **options | {"use_cache": True, "synced_gpus": is_sharded(student)})
         reshard(student)
         # What follows a row's end depends on its neighbours, so it is cut. The start token can be an EOS, as in BART.
-        rows = [row[:1] + self._sampling().until_stop(row[1:]) for row in sequences.tolist()]
-        return pad(rows, self._layout.pad_id).to(sequences.device), batch["labels"]
+        rows = [row[:1] + sampling.until_stop(row[1:]) for row in sequences.tolist()]
+        return pad(rows, batches.pad_id).to(sequences.device), batch["labels"]
 
-    def _decodable(self, ids: Any) -> Any:
+    def _decodable(self, ids: _Ids) -> _Ids:
         """Trainer pads with -100 when it joins batches and ranks, which no tokenizer can decode."""
         if isinstance(ids, list):
             return [self._decodable(part) for part in ids]
         if isinstance(ids, np.ndarray):
-            return np.where(ids == IGNORE, self._layout.pad_id, ids)
-        return None if ids is None else ids.masked_fill(ids == IGNORE, self._layout.pad_id)
+            return np.where(ids == IGNORE, self.parts.plan.batches.pad_id, ids)
+        return None if ids is None else ids.masked_fill(ids == IGNORE, self.parts.plan.batches.pad_id)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         if not self.args.predict_with_generate:
             return super().evaluation_loop(*args, **kwargs)
         metrics = self.compute_metrics
 
-        def on_decodable(found: EvalPrediction, **options: Any) -> dict:
+        def on_decodable(found: EvalPrediction, **options: bool) -> dict:
             ids = map(
                 self._decodable,
                 (found.predictions, found.label_ids, None if isinstance(found.inputs, dict) else found.inputs),

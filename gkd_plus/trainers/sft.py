@@ -1,29 +1,30 @@
 """TRL's supervised fine-tuning, with an optional teacher."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import trl
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from ..data.collator import pad_id
-from ..data.layouts import CausalLayout
-from ..data.prepare import check_vocabulary
+from .._compat import around_trl_init, json_options
+from ..data.prepare import Rows, check_vocabulary, named_splits
 from ..data.trl_rows import to_trl_format
 from ..setup.models import load_student
-from ..setup.options import TokenOptions, option, upgraded
-from ..setup.plan import make_plan
-from .causal import around_trl_init, choose_padding
-from .evaluation import EvaluatingDistiller
-from .objective import Weights
+from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, option, upgraded
+from ..setup.parts import build_parts
+from ..setup.plan import ModelSource, make_plan
+from ..types import Teacher
+from .bridge import Bridge
 
 
 @dataclass
 class SFTConfig(TokenOptions, trl.SFTConfig):
     """TRL's `SFTConfig`, plus the options in `docs/options.md`. The weights apply only with a teacher."""
 
-    _VALID_DICT_FIELDS = trl.SFTConfig._VALID_DICT_FIELDS + TokenOptions.DICT_FIELDS
+    _VALID_DICT_FIELDS = json_options(trl.SFTConfig) + TokenOptions.DICT_FIELDS
 
+    padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     ce_weight: float = option(1.0, "Weight of cross-entropy.")
 
     def __post_init__(self) -> None:
@@ -31,25 +32,27 @@ class SFTConfig(TokenOptions, trl.SFTConfig):
         self._check_token_options()
 
 
-class SFTTrainer(EvaluatingDistiller, trl.SFTTrainer):
+class SFTTrainer(Bridge, trl.SFTTrainer):
     """`trl.SFTTrainer`, with its arguments and data pipeline, plus `teacher_model`. Without one it is TRL's."""
 
     def __init__(
         self,
-        model: Any,
+        model: ModelSource,
         args: SFTConfig | None = None,
         data_collator: Callable | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | None = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         *trl_args: Any,
-        teacher_model: Any = None,
+        teacher_model: ModelSource | Teacher | None = None,
         **trl_kwargs: Any,
     ) -> None:
         args = upgraded(args, SFTConfig)
         if not (args.dataset_kwargs or {}).get("skip_prepare_dataset") and not trl_kwargs.get("formatting_func"):
             # Not in `_prepare_dataset`, because TRL picks its masks from the first training row before that.
-            train_dataset = to_trl_format(train_dataset, "train", args.dataset_columns, args.dataset_text_field)
+            train_dataset = to_trl_format(
+                train_dataset, "train", checked_columns(args.dataset_columns), args.dataset_text_field
+            )
         data = data_collator, train_dataset, eval_dataset
         if teacher_model is None and not (args.teacher_model_name_or_path or args.teacher_cache_dir):
             super().__init__(model, args, *data, processing_class, *trl_args, **trl_kwargs)
@@ -61,21 +64,27 @@ class SFTTrainer(EvaluatingDistiller, trl.SFTTrainer):
         with around_trl_init(model, args):
             super().__init__(model, args, *data, plan.processing_class, *trl_args, **trl_kwargs)
         compatibility = plan.compatibility
-        for name, dataset, _ in self._splits():
+        for name, dataset in named_splits(self.train_dataset, self.eval_dataset):
             check_vocabulary(dataset, name, plan.student.tokenizer, compatibility.vocab, compatibility.student_only)
-        layout = CausalLayout(pad_id(plan.student.tokenizer))
-        self._start_distilling(plan, layout)
-        choose_padding(layout, args, self.model, self.teacher_model)
-        self._check_cache()
+        router_weight = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
+        self._connect(build_parts(plan, self.model, self.accelerator, router_weight, logs_accuracy=True))
 
     def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
-    ) -> Any:
+        self,
+        dataset: Rows,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin,
+        args: SFTConfig,
+        packing: bool,
+        formatting_func: Callable[[dict], str] | None,
+        dataset_name: str,
+    ) -> Rows:
         if formatting_func is None and dataset_name != "train":
-            dataset = to_trl_format(dataset, dataset_name, args.dataset_columns, args.dataset_text_field)
+            dataset = to_trl_format(
+                dataset, dataset_name, checked_columns(args.dataset_columns), args.dataset_text_field
+            )
         return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
 
-    def _weights(self) -> Weights:
-        steps = getattr(self, "current_gradient_accumulation_steps", 1)
-        balanced = self.aux_loss_enabled and self.model.training
-        return replace(super()._weights(), router=self.router_aux_loss_coef / steps if balanced else 0.0)
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.has_step and "train_runtime" not in logs:  # TRL's running count.
+            logs["num_tokens" if self.model.training else "eval_num_tokens"] = self.tokens_trained_on
+        super().log(logs, start_time)

@@ -5,6 +5,7 @@ import pytest
 from gkd_plus.check import suite
 from gkd_plus.cli.main import run
 from gkd_plus.generation import decoding
+from gkd_plus.layouts import flat
 from gkd_plus.losses import rows
 from gkd_plus.teachers import loading
 from tests.ranks.launch import accelerate, assert_succeeded, needs_deepspeed, python
@@ -36,15 +37,8 @@ def break_the_gradient(monkeypatch):
 
 
 def let_rows_see_each_other(monkeypatch):
-    monkeypatch.setattr("gkd_plus.data.flat.RowIndex.__torch_function__", classmethod(unseparated))
-
-
-def unseparated(cls, func, types, args=(), kwargs=None):
-    import torch
-
-    if func is torch.nn.functional.scaled_dot_product_attention:
-        return func(*args, **kwargs | {"attn_mask": None, "is_causal": True})
-    return super(cls, cls).__torch_function__(func, types, args, kwargs)
+    right = flat.row_attention_inputs
+    monkeypatch.setattr(flat, "row_attention_inputs", lambda shared, lengths: right(shared, [sum(lengths)]))
 
 
 def stop_counting_positions(monkeypatch):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from gkd_plus import AlignmentCollator
 from gkd_plus.cli.main import main, run
 from tests import reference, tiny
 from tests.ranks.launch import ROOT, accelerate, assert_succeeded, needs_deepspeed, python
@@ -36,9 +37,27 @@ def recipe(name):
     return ["--config", str(ROOT / f"recipes/{name}.yaml")]
 
 
-def trained_adapter(folder):
-    model = AutoPeftModelForCausalLM.from_pretrained(folder)
-    return all(p.isfinite().all() and p.any() for name, p in model.named_parameters() if "lora_B" in name)
+# With this seed, the first step trains on all eight answers of the data set, and the second on the student's own.
+TWO_STEPS = {"lmbda": 0.5, "seed": 3, "max_new_tokens": 4, "save_steps": 1}
+PLAIN_SGD = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+
+
+def assert_first_step_is_plain_autograds(zoo, run, limit, batch=None, **loss):
+    """A new adapter's B is 0, so its first step leaves A alone and sets B to minus the gradient."""
+    student = AutoPeftModelForCausalLM.from_pretrained(
+        run / "checkpoint-1", is_trainable=True, dtype=torch.float
+    ).eval()
+    ups = [p for name, p in student.named_parameters() if "lora_B" in name]
+    update = torch.cat([p.detach().flatten() for p in ups])
+    for p in ups:
+        p.data.zero_()
+    batch = batch or AlignmentCollator(tiny.tokenizer())(list(tiny.chats(8)))
+    expected = reference.causal_loss(student, AutoModelForCausalLM.from_pretrained(zoo / "teacher"), batch, **loss)
+    gradient = torch.cat([each.flatten() for each in torch.autograd.grad(expected, ups)])
+    history = json.loads((run / "trainer_state.json").read_text())["log_history"]
+    assert history[0]["loss"] == pytest.approx(expected.item(), rel=limit / 5)
+    assert (update + gradient).norm() < limit * gradient.norm()
+    return history
 
 
 @pytest.mark.parametrize(
@@ -48,10 +67,11 @@ def trained_adapter(folder):
         ("ddp", ["-m", "gkd_plus", "gkd"], {"teacher_sharding": "shard"}),
     ],
 )
-def test_accelerate_launch_trains_a_recipe_on_two_ranks(tmp_path, flags, config, entry, extra):
-    done = accelerate(config, 2, *entry, *recipe("gkd_lora"), *flags(max_new_tokens=4, **extra))
+def test_accelerate_launch_trains_a_recipe_on_two_ranks(zoo, tmp_path, flags, config, entry, extra):
+    done = accelerate(config, 2, *entry, *recipe("gkd_lora"), *flags(**TWO_STEPS, **PLAIN_SGD, **extra))
     assert_succeeded(done)
-    assert trained_adapter(tmp_path / "out")
+    history = assert_first_step_is_plain_autograds(zoo, tmp_path / "out", limit=0.1)
+    assert history[1]["share/student"] == 1
     assert (tmp_path / "out/checkpoint-2/rng_state_1.pth").exists()
     assert (tmp_path / "out/checkpoint-2/global_step2").exists() == (config == "zero3")
 
@@ -75,16 +95,17 @@ names = model.model_name_or_path, args.teacher_model_name_or_path
 trainer = GKDTrainer(*names, args, train_dataset=rows, processing_class=tokenizer, peft_config=get_peft_config(model))
 trainer.train()
 trainer.save_model(args.output_dir)
+trainer.save_state()
 """
 
 
 @needs_deepspeed
-def test_a_script_for_trl_0_23_runs_on_zero3(tmp_path, flags):
+def test_a_script_for_trl_0_23_runs_on_zero3(zoo, tmp_path, flags):
     (tmp_path / "old.py").write_text(OLD_SCRIPT)
-    options = {"use_peft": True, "torch_dtype": "bfloat16", "max_new_tokens": 4, "learning_rate": 0.01}
+    options = {"use_peft": True, "torch_dtype": "bfloat16"} | TWO_STEPS | PLAIN_SGD
     done = accelerate("zero3", 2, tmp_path / "old.py", *flags(**options))
     assert_succeeded(done)
-    assert trained_adapter(tmp_path / "out")
+    assert assert_first_step_is_plain_autograds(zoo, tmp_path / "out", limit=0.1)[1]["share/student"] == 1
 
 
 def test_demo_then_eval_then_report(zoo, tmp_path, flags, capsys):
@@ -100,7 +121,6 @@ def test_demo_then_eval_then_report(zoo, tmp_path, flags, capsys):
     run(["gkd", *options])
     out = capsys.readouterr().out
     assert "Student at step 0" in out and "Student at step 2" in out and "\x1b" not in out
-    assert trained_adapter(tmp_path / "out")
 
     run(["eval", *options])
     results, history = (
@@ -110,6 +130,7 @@ def test_demo_then_eval_then_report(zoo, tmp_path, flags, capsys):
     assert [results[name]["divergence"] for name in ("base", "student")] == pytest.approx(
         [during[0], during[-1]], rel=1e-4
     )
+    assert abs(during[0] - during[-1]) > 1e-3
     assert set(results["teacher"]) >= {"stop_rate", "length", "repetition", "rougeL", "answer_match"}
 
     run(["report", str(tmp_path / "out")])
@@ -142,9 +163,13 @@ def test_shrink_then_seq2seq(zoo, tmp_path, flags, capsys):
     assert (config.num_layers, config.num_decoder_layers) == (1, 2)
 
 
-def test_sft_and_embedding_recipes(tmp_path, flags, capsys):
-    run(["sft", *recipe("sft"), *flags(max_length=48, bf16=False)])
-    assert trained_adapter(tmp_path / "out")
+def test_sft_and_embedding_recipes(zoo, tmp_path, flags, capsys):
+    fp32 = {"bf16": False, "dtype": "float32", "teacher_model_init_kwargs": '{"dtype": "float32"}'}
+    run(["sft", *recipe("sft"), *flags(max_length=96, save_steps=1, **fp32, **PLAIN_SGD)])
+    batch = tiny.tokenizer().apply_chat_template(list(tiny.chats(8)["messages"]), padding=True, return_tensors="pt")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    loss = {"divergence": "forward_kl", "ce_weight": 0.5, "distill_weight": 0.5}
+    assert_first_step_is_plain_autograds(zoo, tmp_path / "out", 1e-4, batch, **loss)
     options = {
         "eval_dataset_name": tmp_path / "rows.jsonl",
         "output_dir": tmp_path / "embedder",

@@ -9,7 +9,7 @@ from gkd_plus.generation import decoding
 from gkd_plus.generation.decoding import can_decode
 from gkd_plus.generation.sampling import Sampling, sample
 from gkd_plus.models.replica import replica
-from gkd_plus.rollouts.sources import choose_source
+from gkd_plus.rollouts.sampled import choose_source
 from tests import tiny
 
 PROMPTS = [[9, 8, 7, *range(20, 20 + n)] for n in (5, 0, 9, 2, 1)]

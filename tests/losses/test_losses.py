@@ -143,6 +143,9 @@ def test_token_statistics():
     assert_close(stats[:, 1], torch.nn.functional.cross_entropy(student, labels, reduction="none"))
     assert_close(stats[:, 2], torch.distributions.Categorical(logits=student).entropy())
     assert_close(stats[:, 3].bool(), student.argmax(-1) == teacher.argmax(-1))
+    likeliest = torch.where(torch.arange(40) % 3 == 0, student.argmax(-1), labels)
+    _, stats = single_pass.single_pass_loss(*sides, Divergence(), 1, likeliest, torch.zeros(40))
+    assert_close(stats[:, 4].bool(), student.argmax(-1) == likeliest)
 
 
 def test_feature_losses():

@@ -28,7 +28,7 @@ def test_kernel_matches_fp64(divergence, heat, squash, ce):
     teacher[0] = student[0] + 0.1 * teacher[0]
     if squash.softcap is None:
         student[1, :4200] = teacher[1, :4200] = -math.inf
-    labels = torch.tensor([0, 4300, 4499], device=DEVICE)
+    labels = torch.tensor([0, student[1].argmax(), 4499], device=DEVICE)
     leaf = student.double().requires_grad_()
     options = {"divergence": divergence, "beta": 0.3, "distill_temperature": heat}
     (3 * reference.loss(squash(leaf), squash(teacher.double()), labels, 0.7, ce, **options)).backward()

@@ -32,7 +32,7 @@ def read_logits(model):
             return projection.hidden
         return projection.squash(torch.nn.functional.linear(projection.hidden, projection.weight, projection.bias))
 
-    assert_close(reader(model, inputs, mask, logits), model(**inputs).logits[mask])
+    assert_close(reader(model, inputs, lambda states: states[mask], logits), model(**inputs).logits[mask])
     return reader
 
 

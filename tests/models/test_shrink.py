@@ -1,10 +1,10 @@
 import pytest
 import torch
+from gkd_plus.models.hidden import HiddenMatch
 from torch.testing import assert_close
 from transformers import AutoModel
 
 from gkd_plus import shrink_model
-from gkd_plus.models.hidden import HiddenMatch
 from tests import tiny
 
 STACKS = {

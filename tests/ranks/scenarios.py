@@ -26,7 +26,7 @@ import gkd_plus
 from gkd_plus.cli import main as cli
 from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
 from gkd_plus.models.projections import PREFIX
-from tests import tiny
+from tests import tiny, watch
 from tests.tiny import chats, logged, weights
 
 
@@ -235,7 +235,9 @@ def cached_teacher(at):
     gathered([])
     cli.run(["cache", *(f"--{key}={value}" for key, value in recipe.items())])
     extra = {"eval_dataset": chats(5)}
-    return outcome(at.gkd(data=chats(600), trainer=extra, teacher_cache_dir=str(at.folder / "cache"), max_steps=2))
+    options = {"teacher_cache_dir": str(at.folder / "cache"), "max_steps": 2}
+    assert_quiet(at.gkd(data=chats(600), trainer=extra, gradient_accumulation_steps=3, **options))
+    return outcome(at.gkd(data=chats(600), trainer=extra, **options))
 
 
 def seq2seq(at, name="t5", extra=None, **options):
@@ -363,6 +365,80 @@ def resume_t5(at):
     return resume(at, build)
 
 
+def micro_batches_neither_read_nor_talk(at):
+    options = {"lmbda": 0.5, "temperature": 0.0, "ce_weight": 0.5, "hidden_weight": 0.1, "teacher_sharding": "shard"}
+    for layout in ({}, {"padding_free": False}):
+        assert_quiet(at.gkd(data=chats(24), gradient_accumulation_steps=3, **options, **layout))
+    return {}
+
+
+def assert_quiet(trainer):
+    watcher, step, found = watch.ReadsAndCollectives(), trainer.training_step, []
+
+    def watched(*args):
+        with watcher:
+            loss = step(*args)
+        found.append(watcher.take())
+        return loss
+
+    trainer.training_step = watched
+    trainer.train()
+    # The first micro-batch of all checks the two heads.
+    closing = ["all_reduce", "tolist"] if world_size() > 1 else ["tolist"]
+    assert found[1:] == [[], closing, [], [], closing], found
+
+
+def logits_never_exceed_one_block(at):
+    block, vocab = 40, tiny.VOCAB  # Both models are narrower than that, so no weight is as large.
+    rows = [{"input_ids": [5 + (i * j) % 200 for j in range(100 + 20 * i)]} for i in range(4)]
+    for student, extra in (("student", {}), ("tied", at.lora())):
+        trainer = at.gkd(student, "tied_teacher", Dataset.from_list(rows), extra, ce_weight=0.5, max_steps=1)
+        with patch("gkd_plus.losses.single_pass._CPU_BLOCK_BYTES", block * vocab * 8), watch.Logits(vocab) as logits:
+            trainer.train()
+            trainer.evaluate(Dataset.from_list(rows))
+        assert block / 2 < logits.most_tokens <= block
+    return {}
+
+
+def a_subclass_with_its_own_loss_and_keys(at):
+    class Own(gkd_plus.GKDTrainer):
+        @staticmethod
+        def generalized_jsd_loss(**arguments):
+            return 2 * gkd_plus.GKDTrainer.generalized_jsd_loss(**arguments)
+
+        def compute_loss(self, model, inputs, **options):
+            inputs["labels"] = inputs["labels"].masked_fill(
+                inputs["muted"][:, None] & (inputs["labels"] % 2 == 0), -100
+            )
+            return super().compute_loss(model, inputs, **options)
+
+    def collator(rows):
+        muted = torch.tensor([len(row["messages"][0]["content"]) % 2 == 0 for row in rows])
+        return gkd_plus.AlignmentCollator(tiny.tokenizer())(rows) | {"muted": muted}
+
+    options = {"lmbda": 0.5, "temperature": 0.0, "ce_weight": 0.5, "gradient_accumulation_steps": 2}
+    return outcome(at.gkd(trainer={"data_collator": collator}, kind=Own, **options))
+
+
+def a_term_whose_logs_differ_between_ranks(at):
+    class CountsRows:
+        needs = reads = frozenset()
+
+        def count(self, rows):
+            return 1
+
+        def __call__(self, student, teacher, packed, count):
+            real = [row for row in packed.rows if row.source != "filler"]
+            return torch.zeros(()), {f"length of {row.columns['messages']}": (len(row.input_ids), 1) for row in real}
+
+    trainer = at.gkd(data=chats(5), gradient_accumulation_steps=2)
+    trainer.step.terms.append(CountsRows())
+    trainer.train()
+    result = {key: value for key, value in trainer.state.log_history[0].items() if key.startswith(("length", "div"))}
+    assert len(result) == 6
+    return result
+
+
 def completions_callback(at):
     trainer = at.gkd(max_steps=1, learning_rate=0.0)
     callback = gkd_plus.LogCompletionsCallback(trainer, GenerationConfig(max_new_tokens=3), num_prompts=1, freq=1)
@@ -406,6 +482,10 @@ EQUAL = [
     stream,
     rank_without_supervision,
     packed_sft,
+    micro_batches_neither_read_nor_talk,
+    logits_never_exceed_one_block,
+    a_subclass_with_its_own_loss_and_keys,
+    a_term_whose_logs_differ_between_ranks,
     completions_callback,
     bad_row_ends_every_rank,
     non_finite_loss_ends_every_rank,

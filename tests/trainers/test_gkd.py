@@ -40,7 +40,7 @@ def test_one_step_gives_trls_weights(zoo, tmp_path, beta, use_lora):
     assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("padding_free", [False, True])
+@pytest.mark.parametrize("padding_free", [False, True, None])
 @pytest.mark.parametrize("student", ["student", "gpt2"])
 def test_update_matches_the_reference_for_any_accumulation(zoo, tmp_path, student, padding_free):
     options = {"divergence": "skew_kl", "distill_temperature": 2.0, "distill_weight": 0.7, "ce_weight": 0.3}
@@ -49,9 +49,13 @@ def test_update_matches_the_reference_for_any_accumulation(zoo, tmp_path, studen
     loss.backward()
     for size in (8, 2, 1):
         split = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
-        trainer = gkd(zoo, tmp_path, student, padding_free=padding_free, **split, **options)
+        split |= {} if padding_free is None else {"padding_free": padding_free}
+        trainer, heights = gkd(zoo, tmp_path, student, **split, **options), []
+        for model in (trainer.model, trainer.teacher_model):
+            model.get_input_embeddings().register_forward_hook(lambda _, ids, out, seen=heights: seen.append(len(out)))
         trainer.train()
-        assert trainer._layout.padding_free == (padding_free or student == "student")
+        flat = student == "student" if padding_free is None else padding_free
+        assert size != 8 or (heights[-1], max(heights)) == (1 if flat else 8, 1 if flat else 8)
         assert logged(trainer, "loss") == [pytest.approx(loss.item(), rel=1e-5)]
         assert_close(weights(trainer.model), {name: p - 0.5 * p.grad for name, p in plain.named_parameters()})
 
@@ -132,7 +136,7 @@ def test_the_teacher_follows_the_students_attention_unless_told_otherwise(zoo, t
     def teachers_attention(student, teacher=None, name="teacher"):
         options = {"model_init_kwargs": {"attn_implementation": student}}
         options["teacher_model_init_kwargs"] = {"attn_implementation": teacher}
-        return gkd(zoo, tmp_path, teacher=name, **options).teacher_model.config._attn_implementation
+        return gkd(zoo, tmp_path, teacher=name, padding_free=False, **options).teacher_model.config._attn_implementation
 
     assert (teachers_attention("eager"), teachers_attention("eager", "sdpa")) == ("eager", "sdpa")
     tiny.model("bloom").save_pretrained(tmp_path / "bloom")

@@ -1,13 +1,13 @@
 """Callbacks."""
 
 from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 import trl
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from ..distributed import gathered, rank, world_size
-from .on_policy import OnPolicyDistiller
+from .distributed import gathered, rank, world_size
+from .trainers.bridge import Bridge
 
 
 class LogCompletionsCallback(trl.LogCompletionsCallback):
@@ -16,13 +16,15 @@ class LogCompletionsCallback(trl.LogCompletionsCallback):
     With a trainer of ours that generates, it takes any data format and is safe on sharded ranks.
     """
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         trainer = self.trainer
-        if not isinstance(trainer, OnPolicyDistiller):
+        if not isinstance(trainer, Bridge) or trainer.generation_config is None:
             return super().on_step_end(args, state, control, **kwargs)
         if state.global_step % (self.freq or state.eval_steps):
             return
-        read, sampling = trainer._row_reader(self.eval_dataset), trainer._sampling()
+        read, sampling = trainer.row_reader(), trainer.parts.sampling
         if self.generation_config is not None:
             config = type(sampling.config)(**self.generation_config.to_diff_dict())
             config.update(
@@ -31,9 +33,9 @@ class LogCompletionsCallback(trl.LogCompletionsCallback):
             )
             sampling = replace(sampling, config=config)
         indices = range(rank(), len(self.eval_dataset), world_size())
-        prompts = [read(index)[0].prompt or [] for index in indices]
-        completions = trainer._sample_student(prompts, sampling, args.seed + rank())
-        decode = trainer._plan.student.tokenizer.decode  # type: ignore[attr-defined]
+        prompts = [read([self.eval_dataset[index]])[0].prompt for index in indices]
+        completions = trainer.parts.student_writer.completions(prompts, sampling, args.seed + rank())
+        decode = trainer.parts.plan.student.tokenizer.decode
         for _, prompt, completion in sorted(gathered(list(zip(indices, prompts, completions, strict=True)))):
             self.table.append((str(state.global_step), decode(prompt), decode(completion, skip_special_tokens=True)))
         table = pd.DataFrame(self.table, columns=["step", "prompt", "completion"])

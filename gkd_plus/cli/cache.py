@@ -1,0 +1,69 @@
+"""`gkd-plus cache`. It loads the teacher alone."""
+
+from pathlib import Path
+
+from accelerate import Accelerator
+from datasets import Dataset
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from .._compat import tokenized_by_trl
+from ..data.collator import RowCollator, RowReader
+from ..data.prepare import check_vocabulary
+from ..data.trl_rows import to_trl_format
+from ..distributed import rank
+from ..setup.models import load_local_teacher
+from ..setup.options import checked_columns
+from ..setup.plan import Plan
+from ..setup.sampling import sampling_of
+from ..teachers import cache_format
+from ..teachers.cache_writer import CacheWriter
+from ..teachers.cached import Split, splits_of
+from .recipe import Recipe
+
+
+def cache(recipe: Recipe) -> None:
+    args = recipe.args
+    if not args.teacher_cache_dir or not args.teacher_model_name_or_path:
+        raise ValueError("Set `teacher_cache_dir`, the folder to write, and `teacher_model_name_or_path`.")
+    if getattr(args, "lmbda", 0) > 0:
+        raise ValueError("A cache cannot score the student's own samples. Set `lmbda: 0`.")
+    training, held_out = recipe.datasets()
+    if not all(hasattr(data, "__len__") for data in (training, held_out) if data is not None):
+        raise ValueError("A stream cannot be cached. Turn `dataset_streaming` off for this command.")
+    folder, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
+    plan = recipe.plan()
+    splits = (_sft_splits if recipe.job == "sft" else _splits)(plan, training, held_out)
+    accelerator = Accelerator(mixed_precision=args.mixed_precision, deepspeed_plugin=args.deepspeed_plugin)
+    fingerprint = cache_format.teacher_fingerprint(args.teacher_model_name_or_path, plan.teacher_kwargs)
+    writer = CacheWriter(folder, load_local_teacher(plan, accelerator), args.per_device_eval_batch_size, args.seed)
+    assert plan.teacher is not None
+    manifest = writer.write(splits, plan.teacher, fingerprint)
+    if rank() == 0:
+        tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
+        size = sum((folder / name).stat().st_size for name in manifest["shards"])
+        head = (folder / cache_format.HEAD).stat().st_size
+        each = size / max(tokens, 1)
+        print(f"{folder}: {tokens:,} tokens at {each:,.0f} bytes per token, and a head of {head / 2**20:,.1f} MiB.")
+
+
+def _splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:
+    reader = RowReader(RowCollator(plan.encoder(training=False), plan.batches), plan.batches)
+    sampling = sampling_of(plan, plan.student.generation_config) if plan.args.seq_kd else None
+    return splits_of(plan.prepare(training, "train"), plan.prepare(held_out, "eval"), reader, sampling)
+
+
+def _sft_splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:
+    """The rows that TRL's pipeline makes."""
+    args, tokenizer, compatibility = plan.args, plan.student.tokenizer, plan.compatibility
+    sources = {"train": training} if held_out is None else {"train": training, "eval": held_out}
+    sources = {
+        name: to_trl_format(data, name, checked_columns(args.dataset_columns), args.dataset_text_field)
+        for name, data in sources.items()
+    }
+    tokenized = {
+        name: tokenized_by_trl(data, name, sources["train"], tokenizer, args) for name, data in sources.items()
+    }
+    for name, data in tokenized.items():
+        check_vocabulary(data, name, tokenizer, compatibility.vocab, compatibility.student_only)
+    reader = RowReader(DataCollatorForLanguageModeling(plan.batches.pad_id), plan.batches)
+    return splits_of(tokenized["train"], tokenized.get("eval"), reader, None)

@@ -1,0 +1,78 @@
+"""The loss over a whole evaluation set. It does not depend on the batch size or on the number of ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from ..distributed import any_rank, together
+from ..step import Step
+from ..stopwatch import Stopwatch
+from ..tally import Tally
+from ..types import Packed, Row, Scores, Stats, Term, count_targets
+from .sampler import EvaluationSampler
+
+_PART = "part of the loss/"
+
+
+@dataclass(frozen=True)
+class _Summed:
+    """A term that also reports its own sum and count, from which its mean over all batches follows."""
+
+    term: Term
+    name: str
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.term.needs
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self.term.reads
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return self.term.count(rows)
+
+    def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
+        loss, stats = self.term(student, teacher, packed, count)
+        own = self.count(packed.rows)
+        return loss, {**stats, self.name: (loss * own if own else 0.0, own)}
+
+
+class LossEvaluation:
+    """With a `sampler`, a row that has no answer is scored on the student's own. All ranks must make the same calls."""
+
+    def __init__(self, step: Step, sampler: EvaluationSampler | None) -> None:
+        terms: list[Term] = [_Summed(term, f"{_PART}{index}") for index, term in enumerate(step.terms)]
+        self.step = replace(step, terms=terms, tally=Tally(step.tally.device), stopwatch=Stopwatch())
+        self.sampler = sampler
+        self.has_run = False
+        self._last: Tensor | None = None
+
+    def prepare(self, rows: list[Row]) -> list[Row]:
+        self.has_run, rows = True, list(rows)
+        unanswered = [i for i, row in enumerate(rows) if row.source != "filler" and not row.supervised]
+        if self.sampler is not None and any_rank(bool(unanswered)):
+            completions = self.sampler.completions([rows[i].prompt for i in unanswered])
+            for i, completion in zip(unanswered, completions, strict=True):
+                rows[i] = rows[i].completed(completion, "student")
+        with together():
+            self.step.teacher.expect([row for row in rows if row.source != "filler"])
+        return rows
+
+    def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:
+        loss = self.step.loss(model, rows)
+        self._last = loss.clone()
+        return loss
+
+    def record(self, loss: Tensor, rows: Sequence[Row]) -> None:
+        """`loss` is what the trainer's `compute_loss` returned. A subclass may have changed or replaced ours."""
+        ours, self._last, targets = self._last, None, count_targets(rows)
+        change = loss if ours is None else (loss - ours).masked_fill(loss == ours, 0)
+        self.step.tally.add(f"{_PART}subclass", change.mean() * targets if targets else 0.0, targets)
+
+    def finish(self) -> dict[str, float]:
+        """The terms' logs, and `loss` if any row had a target."""
+        means = self.step.tally.flush()
+        parts = [means.pop(name) for name in list(means) if name.startswith(_PART)]
+        return means | ({"loss": sum(parts)} if parts else {})

@@ -1,0 +1,44 @@
+"""A padding-free layout for a model that is not known to keep the rows apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from ..distributed import any_rank, note
+from ..losses.functional import IGNORE
+from ..models.replica import inference
+from ..types import Layout, Packed, Row
+
+_PROBE = [Row(ids, [IGNORE, *ids[1:]]) for ids in ([3, 4, 5, 6, 7, 8, 9], [10, 11, 12, 13])]
+_LIMIT = 0.1  # Above the rounding of 16-bit layers. Rows that see each other, or get the wrong positions, are far off.
+
+
+@dataclass(frozen=True)
+class CheckedLayout:
+    """`fast` if the model gives it the logits of `plain`. BART's and RoBERTa's decoders, for instance, do not."""
+
+    fast: Layout
+    plain: Layout
+    model: nn.Module
+    role: str
+
+    def pack(self, rows: Sequence[Row]) -> Packed:
+        return self._chosen.pack(rows)
+
+    @cached_property
+    def _chosen(self) -> Layout:
+        """Decided at the first use, because a ZeRO-3 model cannot run until the engine has wrapped it."""
+        fast, plain = self._logits(self.fast), self._logits(self.plain)
+        if not any_rank(bool((fast - plain).norm() > _LIMIT * plain.norm())):
+            return self.fast
+        note(f"The {self.role} gives other logits for rows laid end to end, so its rows are padded instead.")
+        return self.plain
+
+    def _logits(self, layout: Layout) -> Tensor:
+        """Of the second row, which is the one that a mistake would change."""
+        probe = layout.pack(_PROBE)
+        with inference(self.model):
+            logits = probe.places["layers"].select(self.model(**probe.inputs, use_cache=False)["logits"])
+        return logits[len(_PROBE[0].supervised) :].float()

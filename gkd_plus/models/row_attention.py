@@ -1,0 +1,64 @@
+"""torch's own attention for rows that lie end to end.
+
+Given one long sequence, SDPA would attend over the square of its length. This function runs it on each row in turn, and
+every other layer sees no padding. It only splits and joins tensors, so its gradient does not depend on
+the timing of threads.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+
+from .._compat import attention_name
+
+NAME = "gkd_plus_rows"
+# These hand their keyword arguments and a ready mask to attention untouched. Each is tested against a padded batch.
+MODEL_TYPES = ("gemma", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_sdpa = AttentionInterface()["sdpa"]
+
+
+def suits_row_attention(config: PreTrainedConfig) -> bool:
+    windowed = getattr(config, "sliding_window", None) is not None  # A ready mask would override the window.
+    return config.model_type in MODEL_TYPES and attention_name(config) in ("sdpa", NAME) and not windowed
+
+
+def use_row_attention(model: PreTrainedModel) -> None:
+    """For good, since activation checkpointing runs the layers again later. Any other call gets plain SDPA."""
+    model.set_attn_implementation(NAME)
+
+
+def row_attention_inputs(shared: int, lengths: list[int]) -> dict[str, Any]:
+    """For a sequence that holds `shared` tokens with which every row opens, and then the rest of each row."""
+    # A mask of four dimensions stops transformers from building its own. Any other attention would refuse this one.
+    return {"attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.long), "row_lengths": (shared, *lengths)}
+
+
+def attend_within_rows(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    row_lengths: tuple[int, ...] | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """`[1, heads, tokens, width]` three times, to `[1, tokens, heads, width]`."""
+    if row_lengths is None:
+        return _sdpa(module, query, key, value, attention_mask, **options)
+    opening, *rows = zip(*(states.split(list(row_lengths), dim=2) for states in (query, key, value)), strict=True)
+    shared, outputs = row_lengths[0], []
+    with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():  # cuDNN builds a graph for every length.
+        for index, row in enumerate(rows):
+            whole = [torch.cat(parts, dim=2) for parts in zip(opening, row, strict=True)] if shared else row
+            output, _ = _sdpa(module, *whole, None, **options)
+            outputs.append(output[:, shared:] if index else output)
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(NAME, attend_within_rows)
+AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])

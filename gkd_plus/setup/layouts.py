@@ -1,0 +1,45 @@
+"""Chooses how a model's rows are laid out."""
+
+from transformers import PreTrainedModel
+
+from .._compat import attention_name
+from ..data.collator import pad_id
+from ..generation.decoding import can_decode
+from ..layouts.checked import CheckedLayout
+from ..layouts.collated import AsCollatedLayout
+from ..layouts.flat import FlatLayout, SharedPrefixLayout
+from ..layouts.padded import PaddedLayout
+from ..layouts.seq2seq import Seq2SeqLayout
+from ..models.row_attention import suits_row_attention, use_row_attention
+from ..models.tying import without_peft
+from ..types import Layout
+from .plan import Plan
+
+
+def choose_layout(plan: Plan, model: PreTrainedModel, role: str, masked: bool = False) -> Layout:
+    """Padding-free where attention skips the other rows at no cost, or where the user asks for it.
+
+    With `masked`, padding comes with an attention mask.
+    """
+    if model.config.is_encoder_decoder:
+        return Seq2SeqLayout(
+            plan.args.device, pad_id(plan.student.tokenizer), model.prepare_decoder_input_ids_from_labels
+        )
+    layout = causal_layout(model, role, plan.args.padding_free, padded_layout(plan, masked))
+    return AsCollatedLayout(layout, without_peft(model), plan.args.device)
+
+
+def padded_layout(plan: Plan, masked: bool) -> PaddedLayout:
+    return PaddedLayout(plan.args.device, plan.batches.pad_id, plan.batches.pad_to_multiple_of, masked)
+
+
+def causal_layout(model: PreTrainedModel, role: str, padding_free: bool, padded: PaddedLayout) -> Layout:
+    # Recurrent layers and ALiBi do not see where one row ends and the next begins.
+    if padding_free is False or not can_decode(model):
+        return padded
+    if suits_row_attention(model.config):
+        use_row_attention(without_peft(model))
+        return SharedPrefixLayout(padded.device)
+    if padding_free or "flash" in attention_name(model.config.get_text_config()):
+        return CheckedLayout(FlatLayout(padded.device), padded, model, role)
+    return padded

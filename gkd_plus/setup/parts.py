@@ -1,0 +1,148 @@
+"""Builds the parts of a step from a plan and a loaded student."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from ..distributed import note
+from ..evaluation.loss import LossEvaluation
+from ..evaluation.sampler import EvaluationSampler
+from ..evaluation.samples import SampleEvaluation
+from ..generation.sampling import OwnSampler, Sampling, Writer
+from ..generation.student import StudentWriter
+from ..layouts.collated import AsCollatedLayout
+from ..models.scoring import Scorer
+from ..models.tying import without_peft
+from ..rollouts.dataset import DatasetRollout
+from ..rollouts.sampled import SampledRollout
+from ..step import Step
+from ..stopwatch import Stopwatch
+from ..tally import Tally
+from ..teachers.local import LocalTeacher
+from ..terms.divergence import DivergenceTerm
+from ..terms.hidden import HiddenTerm, hidden_terms
+from ..terms.router import RouterTerm
+from ..terms.whole_logits import WholeLogitsTerm
+from ..types import Teacher, Term
+from .layouts import choose_layout, padded_layout
+from .models import build_teacher, ready_student
+from .plan import Plan
+from .sampling import sampling_of
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What a callback may change on a trainer between steps, beside the weights in its config."""
+
+    beta: float
+    lmbda: float = 0.0
+    seq_kd: bool = False
+    generation_config: GenerationConfig | None = None
+    own_sampler: OwnSampler | None = None  # A subclass's `generate_on_policy_outputs`.
+    own_loss: Callable[..., Tensor] | None = None  # A subclass's `generalized_jsd_loss`.
+
+
+@dataclass
+class Parts:
+    """A step, and the parts that were built for it. They are kept here too, since a user may wrap those in the step."""
+
+    plan: Plan
+    step: Step
+    teacher: Teacher
+    divergence: DivergenceTerm
+    hidden: list[HiddenTerm]
+    student_writer: StudentWriter
+    sampled: SampledRollout | None  # None in a trainer that never samples.
+    own_loss: WholeLogitsTerm | None = None
+    teacher_samples: dict[tuple[int, ...], list[int]] = field(default_factory=dict)  # Kept between evaluations.
+
+    @property
+    def teacher_model(self) -> nn.Module | None:
+        return self.teacher.model if isinstance(self.teacher, LocalTeacher) else None
+
+    def follow(self, schedule: Schedule) -> None:
+        args, term = self.plan.args, self.divergence
+        term.divergence = args.divergence_spec(schedule.beta)
+        if self.plan.has_teacher:
+            term.distill_weight, term.ce_weight = args.distill_weight, args.ce_weight
+        else:
+            term.distill_weight, term.ce_weight = 0.0, args.ce_weight or 1.0
+        for hidden in self.hidden:
+            hidden.weight = args.hidden_weight
+        if schedule.own_loss is not None:
+            self._use_own_loss(schedule.own_loss, schedule.beta)
+        if self.sampled is not None:
+            self.sampled.lmbda, self.sampled.seq_kd = schedule.lmbda, schedule.seq_kd
+            config, custom = schedule.generation_config, schedule.own_sampler
+            self.sampled.sampling = replace(self.sampled.sampling, config=config, custom=custom)
+
+    def _use_own_loss(self, function: Callable[..., Tensor], beta: float) -> None:
+        """It takes the place of the divergence, which is then only logged."""
+        args = self.plan.args
+        if self.own_loss is None:
+            if args.divergence != "jsd" or args.distill_temperature != 1:
+                note("With your `generalized_jsd_loss`, `divergence` and `distill_temperature` change only the logs.")
+            self.own_loss = WholeLogitsTerm(function)
+            self.step.terms.append(self.own_loss)
+            padded = padded_layout(self.plan, masked=True)
+            self.step.layout = AsCollatedLayout(padded, without_peft(self.step.student.model), args.device)
+            if isinstance(self.teacher, LocalTeacher):
+                self.teacher.layout = self.step.layout
+        self.own_loss.function, self.own_loss.beta, self.own_loss.weight = function, beta, args.distill_weight
+        self.divergence.distill_weight = 0.0
+
+    @property
+    def sampling(self) -> Sampling:
+        assert self.sampled is not None, "This trainer never samples."
+        return self.sampled.sampling
+
+    def evaluation_sampler(self) -> EvaluationSampler | None:
+        if self.sampled is None or self.plan.generation is None:
+            return None
+        sampling = self.sampling.at_temperature(self.plan.generation.eval_temperature)
+        teacher = self.sampled.teacher if self.plan.scores_any_row else None
+        return EvaluationSampler(self.student_writer, teacher, sampling, self.plan.args.seed)
+
+    def loss_evaluation(self, sampler: EvaluationSampler | None) -> LossEvaluation:
+        return LossEvaluation(self.step, sampler if self.plan.scores_any_row else None)
+
+    def sample_evaluation(self, sampler: EvaluationSampler, source: str = "student") -> SampleEvaluation:
+        judge = self.step if self.plan.scores_any_row and source == "student" else None
+        tokenizer, divergence = self.plan.student.tokenizer, self.divergence.divergence
+        return SampleEvaluation(sampler, source, tokenizer, judge, divergence, self.teacher_samples)
+
+
+def build_parts(
+    plan: Plan,
+    student: PreTrainedModel,
+    accelerator: Accelerator,
+    router_weight: float = 0.0,
+    logs_accuracy: bool = False,
+) -> Parts:
+    """All ranks must call this."""
+    args, generation = plan.args, plan.generation
+    ready_student(plan, student)
+    layout = choose_layout(plan, student, "student", masked=bool(router_weight))
+    teacher = build_teacher(plan, student, accelerator)
+
+    divergence, hidden = DivergenceTerm(logs_accuracy=logs_accuracy), []
+    if args.hidden_weight and plan.teacher is not None:
+        options = args.hidden_weight, args.hidden_loss, args.hidden_normalize
+        hidden = hidden_terms(student, plan.teacher.config, plan.layer_maps, *options)
+    terms: list[Term] = [divergence, *hidden]
+    if router_weight:
+        terms.append(RouterTerm(router_weight))
+
+    writer = StudentWriter(student, accelerator, gathers=generation is None or generation.ds3_gather_for_generation)
+    sampled = None
+    if generation is not None:
+        teacher_writer = teacher if isinstance(teacher, Writer) else None
+        sampling = sampling_of(plan, student.generation_config)
+        sampled = SampledRollout(writer, teacher_writer, sampling, generation.lmbda, generation.seq_kd, args.seed)
+
+    rollout = sampled or DatasetRollout()
+    step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
+    return Parts(plan, step, teacher, divergence, hidden, writer, sampled)

@@ -1,0 +1,43 @@
+"""Combinations of options that cannot work."""
+
+import os
+
+from transformers import PreTrainedModel
+
+from ..types import Teacher
+from .launch import refuse_data_parallel, uses_fsdp
+from .options import TokenArguments
+
+
+def refuse_unsupported(args: TokenArguments, teacher: str | PreTrainedModel | Teacher | None, seq2seq: bool) -> None:
+    refuse_data_parallel(args)
+    on_policy, cached = getattr(args, "lmbda", 0) > 0, bool(args.teacher_cache_dir)
+    absent, loaded = teacher is None and not cached, teacher is not None and not isinstance(teacher, str)
+    parallel = args.parallelism_config
+    fsdp_version = (args.fsdp_plugin_args or {}).get("fsdp_version") or os.environ.get("FSDP_VERSION", 2)
+    refusals = {
+        "There is no teacher. Pass `teacher_model`, or set `teacher_model_name_or_path`.": absent
+        and (not seq2seq or args.seq_kd or args.hidden_weight),
+        "`teacher_model_init_kwargs` cannot apply to a teacher that is already loaded. Pass its name instead.": loaded
+        and args.teacher_model_init_kwargs,
+        "`hidden_weight`, `teacher_sharding` and `teacher_offload` apply to a model, not to a `Teacher` of your own. "
+        "Leave them out.": isinstance(teacher, Teacher)
+        and (args.hidden_weight or args.teacher_sharding != "auto" or args.teacher_offload),
+        "`teacher_cache_dir` replaces the teacher. Pass the teacher's name or nothing, not a loaded model.": loaded
+        and cached,
+        "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0` "
+        "and turn `eval_generate` off, or drop `teacher_cache_dir`.": cached
+        and (on_policy or args.hidden_weight or getattr(args, "eval_generate", False)),
+        "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": on_policy
+        and not (absent or args.distill_weight or args.hidden_weight),
+        "`label_smoothing_factor` is not supported. Set it to 0.": args.label_smoothing_factor,
+        "`train_sampling_strategy='batch_rebalance'` is not supported. Leave it out: each step's rows are already "
+        "grouped by length.": args.train_sampling_strategy == "batch_rebalance",
+        "Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.": parallel is not None
+        and parallel.non_data_parallel_size > 1,
+        "FSDP cannot wrap an encoder-decoder's shared embeddings. Use ZeRO-3 or DDP.": seq2seq and uses_fsdp(args),
+        "FSDP1 is not supported. Set `fsdp_version: 2`.": int(fsdp_version) == 1 and uses_fsdp(args),
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise ValueError(message)

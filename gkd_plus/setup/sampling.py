@@ -1,0 +1,36 @@
+"""A run's sampling settings."""
+
+from transformers import GenerationConfig
+
+from ..data.collator import pad_id
+from ..generation.sampling import Sampling
+from .plan import Plan
+
+
+def generation_kwargs(plan: Plan) -> dict[str, bool | int | float]:
+    options = plan.generation
+    assert options is not None
+    kwargs: dict[str, bool | int | float] = {
+        "do_sample": options.temperature > 0,
+        "max_new_tokens": options.max_new_tokens,
+    }
+    if options.temperature:
+        kwargs |= {"temperature": options.temperature, "top_k": 0, "top_p": 1.0}
+    return kwargs | {"use_cache": True, "pad_token_id": pad_id(plan.student.tokenizer)}
+
+
+def sampling_of(plan: Plan, students_own: GenerationConfig) -> Sampling:
+    assert plan.generation is not None
+    compatibility = plan.compatibility
+    config = GenerationConfig(**generation_kwargs(plan), eos_token_id=compatibility.stop_ids or None)
+    if plan.student.config.is_encoder_decoder:
+        config.forced_bos_token_id = students_own.forced_bos_token_id
+        config.max_new_tokens = min(config.max_new_tokens, plan.positions or config.max_new_tokens)
+    return Sampling(
+        config,
+        plan.args.device,
+        plan.generation.generation_batch_size,
+        compatibility.vocab,
+        banned=tuple(sorted(compatibility.student_only)),
+        max_length=plan.encoder(training=True).budget.total,
+    )

@@ -1,0 +1,49 @@
+"""The divergence from the teacher and cross-entropy, which share one pass over the logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..losses.divergences import Divergence
+from ..losses.single_pass import single_pass_loss
+from ..types import LOGITS, Packed, Row, Scores, Stats, count_targets
+
+
+@dataclass
+class DivergenceTerm:
+    """The mean over the targets of `distill_weight * divergence + ce_weight * cross-entropy`."""
+
+    divergence: Divergence = field(default_factory=Divergence)
+    distill_weight: float = 1.0
+    ce_weight: float = 0.0  # It never applies to the student's own samples.
+    logs_accuracy: bool = False
+
+    reads = frozenset({LOGITS})
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({LOGITS} if self.distill_weight else ())
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return count_targets(rows)
+
+    def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
+        assert student.logits is not None
+        device, labels, ce_weights = student.logits.hidden.device, None, None
+        if self.ce_weight or self.logs_accuracy:
+            labels = packed.labels.to(device)
+            ce_weights = packed.per_row([self.ce_weight * (row.source != "student") for row in packed.rows]).to(device)
+        total, each = single_pass_loss(
+            student.logits, teacher.logits, self.divergence, self.distill_weight, labels, ce_weights
+        )
+        divergence, _, entropy, agreement, accuracy = each.sum(0)
+        stats = {"entropy": (entropy, len(each))}
+        if teacher.logits is not None:
+            stats |= {"divergence": (divergence, len(each)), "top1_agreement": (agreement, len(each))}
+        if self.ce_weight and ce_weights is not None:
+            given = count_targets([row for row in packed.rows if row.source != "student"])
+            stats["cross_entropy"] = each[:, 1].masked_fill(ce_weights == 0, 0).sum(), given
+        if self.logs_accuracy:
+            stats["mean_token_accuracy"] = accuracy, len(each)
+        return total / count, stats

@@ -1,0 +1,279 @@
+"""The one class that hands `Trainer`'s hooks to a `Step`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, wraps
+from itertools import islice
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Sampler
+from transformers import GenerationConfig, TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.utils import ModelOutput
+
+from .._compat import shadowed
+from ..data.batches import BOOKKEEPING, Tensors
+from ..data.collator import RowCollator, RowReader
+from ..data.lazy_batch import Batch, rows_of
+from ..data.loader import rank_loader
+from ..data.prepare import Rows, is_prepared
+from ..distributed import gather_rows, reshard, together, world_size
+from ..evaluation.loss import LossEvaluation
+from ..evaluation.sampler import EvaluationSampler
+from ..evaluation.samples import SampleEvaluation
+from ..layouts.collated import media_keys, refuse_to_sample_media
+from ..models.projections import join_optimizer
+from ..models.tying import without_peft
+from ..runs.guard import guarded
+from ..runs.saving import StudentSaving
+from ..setup.parts import Parts, Schedule
+from ..setup.sampling import generation_kwargs
+from ..step import Step, Window
+from ..teachers.cached import CachedTeacher, splits_of
+from ..types import Row, count_targets
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _hook(method: Callable[Concatenate["Bridge", P], R]) -> Callable[Concatenate["Bridge", P], R]:
+    """A bridge that was never connected, as in `SFTTrainer` without a teacher, leaves the hook to its base class."""
+
+    @wraps(method)
+    def dispatch(self: "Bridge", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.has_step:
+            return method(self, *args, **kwargs)
+        return getattr(super(Bridge, self), method.__name__)(*args, **kwargs)
+
+    return dispatch
+
+
+@dataclass
+class _AfterUpdate(TrainerCallback):
+    step: Step
+
+    def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        self.step.after_update()
+
+
+@dataclass
+class _Evaluation:
+    sampler: EvaluationSampler | None
+    loss: LossEvaluation
+    samples: SampleEvaluation | None
+
+
+class Bridge(StudentSaving):
+    """`beta`, `lmbda`, `seq_kd` and `generation_config` are read at every step, so a callback may schedule them."""
+
+    teacher_model: nn.Module | None = None
+    beta: float = 0.5
+    lmbda: float = 0.0
+    seq_kd: bool = False
+    generation_config: GenerationConfig | None = None
+    tokens_trained_on: int = 0
+
+    _parts: Parts | None = None
+    _window: tuple[Tensor, Window] | None = None  # The step's, beside the count of targets that `Trainer` was given.
+    _evaluation: _Evaluation | None = None
+
+    @property
+    def has_step(self) -> bool:
+        return self._parts is not None
+
+    @property
+    def parts(self) -> Parts:
+        if self._parts is None:
+            raise AttributeError("Without a teacher this is TRL's own trainer, which has no step.")
+        self._parts.follow(self._schedule())
+        return self._parts
+
+    @property
+    def step(self) -> Step:
+        """Its rollout, layout, teacher and terms may be replaced or wrapped before training."""
+        return self.parts.step
+
+    def _schedule(self) -> Schedule:
+        return Schedule(self.beta, self.lmbda, self.seq_kd, self.generation_config)
+
+    def _connect(self, parts: Parts) -> None:
+        plan = parts.plan
+        self._parts, self.teacher_model, self.beta = parts, parts.teacher_model, plan.args.beta
+        self.loss_is_scaled_for_ga = True
+        if plan.generation is not None:
+            self.lmbda, self.seq_kd = plan.generation.lmbda if plan.has_teacher else 0.0, plan.generation.seq_kd
+            self.temperature, self.generation_kwargs = plan.generation.temperature, generation_kwargs(plan)
+            self.generation_config = parts.sampling.config
+        join_optimizer(self.model, self.optimizer)
+        self.add_callback(_AfterUpdate(parts.step))
+        if isinstance(parts.teacher, CachedTeacher):
+            sampling = parts.sampling if self.seq_kd else None
+            parts.teacher.require(splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling))
+
+    # Rows
+
+    def row_reader(self) -> RowReader:
+        collator = self.data_collator
+        if not isinstance(collator, RowCollator):
+            collator = self._get_collator_with_removed_columns(collator, "data")
+        return RowReader(collator, self.parts.plan.batches)
+
+    def _rows(self, batch: Tensors) -> list[Row]:
+        return rows_of(batch, self.parts.plan.batches)
+
+    @_hook
+    def _get_dataloader(
+        self,
+        dataset: Rows,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Rows], Sampler | None] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> DataLoader:
+        if type(self.data_collator) is RowCollator and not is_prepared(dataset):
+            dataset = self.parts.plan.prepare(dataset, "train" if is_training else "eval")
+        sampler = sampler_fn(dataset) if is_training and sampler_fn else None
+        return rank_loader(dataset, self.row_reader(), batch_size, sampler, self.args, is_training)
+
+    def _prepare_inputs(self, inputs: Tensors) -> Tensors:
+        prepare = super()._prepare_inputs
+        return inputs.mapped(prepare) if isinstance(inputs, Batch) else prepare(inputs)
+
+    def floating_point_ops(self, inputs: Tensors) -> int:
+        if isinstance(inputs, Batch) and inputs.rows:
+            inputs = {"input_ids": torch.empty(sum(len(row.input_ids) for row in inputs.rows), device="meta")}
+        return super().floating_point_ops(inputs)
+
+    # Training
+
+    @_hook
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        # The filter reads every micro-batch's loss from the device, and the guard leaves it nothing to find.
+        with shadowed(self.args, "logging_nan_inf_filter", False):
+            return super().train(*args, **kwargs)
+
+    @_hook
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Tensors], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], Tensor | None]:
+        """Sampling happens here, so that the count of targets that normalises the loss is the real one."""
+        parts = self.parts
+        with together():  # A collator's mistake must end all ranks before any of them samples.
+            batches = [self._rows(batch) for batch in islice(epoch_iterator, num_batches)]
+            for rows in batches if self.lmbda or self.seq_kd else ():
+                refuse_to_sample_media(rows, without_peft(self.model))
+        if not batches:
+            return [], None
+        window = parts.step.prepare(batches, self.state.global_step)
+        targets = torch.full((), window.targets, device=device)
+        self._window = targets, window
+        self.tokens_trained_on += window.tokens
+        return [Batch.of(rows, parts.plan.batches) for rows in window.batches], targets
+
+    @_hook
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        step, inherited = self.step, super().training_step
+
+        def timed() -> Tensor:
+            with step.stopwatch.timing("student"):
+                return inherited(*args, **kwargs)
+
+        return guarded(self, step.tally, timed)
+
+    @_hook
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: Tensors,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor | tuple[Tensor, ModelOutput]:
+        """This rank's share of the step's mean loss, times the number of ranks, since gradients are averaged."""
+        rows = self._rows(inputs)
+        if self._evaluation is not None and num_items_in_batch is None:
+            loss = self._evaluation.loss.loss(model, rows)
+        else:
+            loss = self.step.loss(model, rows, self._counts(rows, num_items_in_batch))
+        return (loss, self._plain_outputs(model, inputs)) if return_outputs else loss
+
+    def _counts(self, rows: list[Row], targets: Tensor | int | None) -> list[float] | None:
+        if targets is None:
+            return None
+        if self._window is not None and targets is self._window[0]:
+            return self._window[1].counts
+        # A caller's own number of targets. Every term is scaled as they are.
+        scale = float(targets) / world_size() / max(1, count_targets(rows))
+        return [term.count(rows) * scale for term in self.step.terms]
+
+    def _plain_outputs(self, model: nn.Module, inputs: Tensors) -> ModelOutput:
+        """The student's ordinary outputs, whose logits line up with `inputs["labels"]`."""
+        keys = [key for key in ("input_ids", "attention_mask") if key in inputs]
+        if "position_ids" in inputs or media_keys(self._rows(inputs)[0], without_peft(self.model)):
+            keys = [key for key in inputs if key not in BOOKKEEPING]
+        outputs = model(**self._prepare_inputs({key: inputs[key] for key in keys}), use_cache=False)
+        outputs["logits"] = outputs["logits"][:, -inputs["input_ids"].shape[1] :]  # Without a tuned prompt's.
+        return outputs
+
+    @_hook
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self.step.tally.flush() | self.step.stopwatch.flush())
+        super().log(logs, start_time)
+
+    # Evaluation
+
+    def _start_evaluation(self) -> _Evaluation:
+        parts = self.parts
+        sampler, generation = parts.evaluation_sampler(), parts.plan.generation
+        samples = parts.sample_evaluation(sampler) if sampler and generation and generation.eval_generate else None
+        return _Evaluation(sampler, parts.loss_evaluation(sampler), samples)
+
+    @_hook
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        evaluation = self._start_evaluation()
+        try:
+            with shadowed(self, "_evaluation", evaluation):
+                arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                output = super().evaluation_loop(*arguments)
+        finally:
+            reshard(self.model)
+        means = evaluation.loss.finish()
+        if evaluation.samples is not None:
+            folder = Path(self.args.output_dir) if self.args.should_save else None
+            measures = evaluation.samples.finish(metric_key_prefix, self.state.global_step, folder)
+            means |= {f"sample_{name}": value for name, value in measures.items()}
+        # Trainer's own is a mean of batch means. Ours is missing only if a subclass has replaced `prediction_step`.
+        if evaluation.loss.has_run:
+            output.metrics.pop(f"{metric_key_prefix}_loss", None)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in means.items()})
+        return output
+
+    @_hook
+    def prediction_step(
+        self, model: nn.Module, inputs: Tensors, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        evaluation, rows = self._evaluation or self._start_evaluation(), self._rows(inputs)
+        real = [row for row in rows if row.source != "filler"]
+        self.gather_function = partial(gather_rows, count=len(inputs["input_ids"]) if real else 0)
+        with torch.no_grad(), self.compute_loss_context_manager(), shadowed(self, "_evaluation", evaluation):
+            if evaluation.samples is not None:
+                evaluation.samples.add(real)
+            rows = evaluation.loss.prepare(rows)
+            loss = self.compute_loss(model, self._prepare_inputs(Batch.of(rows, self.parts.plan.batches)))
+            assert isinstance(loss, Tensor)
+            evaluation.loss.record(loss, rows)
+            return (loss, None, None) if prediction_loss_only else (loss, *self._predictions(model, inputs))
+
+    def _predictions(self, model: nn.Module, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        return self._plain_outputs(model, inputs)["logits"], self._prepare_input(inputs["labels"])

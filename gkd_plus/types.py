@@ -1,0 +1,178 @@
+"""What the parts of a step hand to each other, and the four protocols that the parts follow."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Protocol, Self, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from .losses.functional import IGNORE
+from .losses.single_pass import Projection
+
+# What a model can be asked for. Terms name these in `needs` and `reads`, and teachers in `provides`.
+LOGITS = "logits"  # Of the targets, as a `Projection`.
+WHOLE_LOGITS = "whole_logits"  # `[rows, length, vocab]`.
+STATES = "states"  # A layer's output. Terms ask for each by its `layer_name`.
+ROUTER_LOSS = "router_loss"  # A mixture of experts' balancing loss.
+COMPLETIONS = "completions"  # The teacher is also a `Writer`.
+
+# Who wrote a row's answer. A filler has no loss: a rank that got no rows runs one to keep in step with the others.
+Source = Literal["dataset", "student", "teacher", "filler"]
+# Each name's sum and count, which are logged as one mean over ranks and steps. Tensors stay on the device until then.
+Stats = Mapping[str, tuple[Tensor | float, Tensor | float]]
+
+
+def layer_name(stack: str, index: int) -> str:
+    """`stack` is `layers`, or `encoder_layers` in an encoder-decoder."""
+    return f"{STATES}/{stack}/{index}"
+
+
+@dataclass(frozen=True, eq=False)
+class Collated:
+    """Where a row lies in the batch that somebody else's collator made."""
+
+    batch: Mapping[str, Any]
+    own_keys: tuple[str, ...]  # Those beyond the usual tokens, masks and labels.
+    rows: int
+    index: int
+    places: Sequence[int]  # Of the row's labels, in the flattened batch.
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence, unpadded. `labels` are as long as `input_ids`, unshifted, and -100 where there is no loss."""
+
+    input_ids: list[int]
+    labels: list[int]
+    prompt: list[int] = field(default_factory=list)  # What a model continues when it writes the answer itself.
+    source: Source = "dataset"
+    columns: Mapping[str, Any] = field(default_factory=dict)  # The data set's cells, and a collator's own keys.
+    per_token: Mapping[str, Sequence[float]] = field(default_factory=dict)  # Each has one value for each label.
+    collated: Collated | None = None
+
+    @cached_property
+    def supervised(self) -> list[int]:
+        """The indices of the labels that get a loss, which are the row's targets. Nothing predicts the first token."""
+        return [index for index, label in enumerate(self.labels) if label != IGNORE and index > 0]
+
+    def completed(self, completion: list[int], source: Source) -> Self:
+        """This row with another answer. The per-token fields describe the old one, so they stay behind."""
+        ids, labels = self.prompt + completion, [IGNORE] * len(self.prompt) + completion
+        return replace(self, input_ids=ids, labels=labels, source=source, per_token={})
+
+    def as_filler(self) -> Self:
+        return replace(self, labels=[IGNORE] * len(self.labels), source="filler")
+
+
+class Seq2SeqRow(Row):
+    """`input_ids` and `prompt` are an encoder-decoder's source, and `labels` are its target."""
+
+    @cached_property
+    def supervised(self) -> list[int]:
+        return [index for index, label in enumerate(self.labels) if label != IGNORE]
+
+    def completed(self, completion: list[int], source: Source) -> Self:
+        return replace(self, labels=completion, source=source, per_token={})
+
+
+FILLER = Row([0, 0], [IGNORE, IGNORE], [0], "filler")
+
+
+def count_targets(rows: Sequence[Row]) -> int:
+    return sum(len(row.supervised) for row in rows)
+
+
+@dataclass(frozen=True)
+class Places:
+    """Chosen positions in a `[rows, length]` batch, as indices into its flattened form."""
+
+    indices: Tensor
+    length: int
+
+    def select(self, values: Tensor) -> Tensor:
+        """`[rows, length, width]` to `[chosen, width]`. Prompt tuning puts positions of its own in front."""
+        return values[:, -self.length :].flatten(0, 1).index_select(0, self.indices.to(values.device))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A micro-batch on the device. Whatever the layout, the targets go row by row, and in order within each."""
+
+    rows: Sequence[Row]
+    inputs: Mapping[str, Any]  # The model's keyword arguments.
+    labels: Tensor  # `[targets]`
+    owners: Tensor  # `[targets]`: the index of each target's row.
+    places: Mapping[str, Places]  # Under `layers`, the positions that predict the targets.
+
+    def per_row(self, values: Sequence[float]) -> Tensor:
+        """`[targets]`: each target gets its row's value."""
+        return to_device(values, self.labels.device, torch.float32)[self.owners]
+
+    def per_token(self, name: str) -> Tensor:
+        """`[targets]`: one of the rows' per-token fields."""
+        values = [row.per_token[name][index] for row in self.rows for index in row.supervised]
+        return to_device(values, self.labels.device, torch.float32)
+
+
+def to_device(values: Sequence[float] | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Unlike a plain copy, this does not wait for the work that a GPU has queued."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a model says about a micro-batch."""
+
+    logits: Projection | None = None
+    values: Mapping[str, Tensor] = field(default_factory=dict)  # Whatever else was asked for, by name.
+
+
+class Rollout(Protocol):
+    """Decides whose answers a step trains on."""
+
+    def rows(self, batches: Sequence[list[Row]], step: int) -> list[list[Row]]:
+        """The step's micro-batches, as many as it was given. All ranks call this together, once a step."""
+
+
+class Layout(Protocol):
+    """Lays rows out as a model's inputs. Nothing else pads them on their way to the loss."""
+
+    def pack(self, rows: Sequence[Row]) -> Packed: ...
+
+
+@runtime_checkable
+class Teacher(Protocol):
+    """Scores rows. All ranks call each method together. A subclass needs only `provides` and `score`."""
+
+    provides: frozenset[str]
+
+    def score(self, rows: Sequence[Row], needs: frozenset[str]) -> AbstractContextManager[Scores]:
+        """The scores are valid inside the block, so a sharded head can stay gathered for just that long."""
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        """Told a step's rows before any is scored. An error here ends every rank. It must make no collective call."""
+        return None
+
+    def after_update(self, student: nn.Module) -> None:
+        return None
+
+
+class Term(Protocol):
+    """One part of the loss."""
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """What it needs from the teacher."""
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """What it reads of the student: either `LOGITS` alone, or any of the rest."""
+
+    def count(self, rows: Sequence[Row]) -> int:
+        """How many things, such as targets, it averages over in these rows."""
+
+    def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
+        """Its weighted sum over the micro-batch divided by `count`, which is a rank's share of the step's count."""
