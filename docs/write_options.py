@@ -29,7 +29,8 @@ def table(owner: type) -> str:
     rows = ["| Option | Default | Meaning |", "|---|---|---|"]
     for field in fields(owner):
         if field.name in owner.__annotations__ and field.default is not MISSING:
-            rows.append(f"| `{field.name}` | `{field.default}` | {field.metadata['help']} |")
+            default = "automatic" if field.name == "padding_free" else f"`{field.default}`"
+            rows.append(f"| `{field.name}` | {default} | {field.metadata['help']} |")
     return "\n".join(rows)
 
 
