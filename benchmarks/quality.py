@@ -109,7 +109,7 @@ def run(name: str, args: argparse.Namespace, done: dict[str, Any]) -> dict[str, 
 def judge_samples(judge: Any, folder: Path) -> dict[str, Any]:
     """The scores of each test row's greedy sample."""
     rows = sorted(judge.row_reader()(list(judge.train_dataset)), key=lambda row: len(row.prompt))
-    samples = judge.parts.sample_evaluation(judge.parts.evaluation_sampler())
+    samples = judge.distillation_parts.sample_evaluation(judge.distillation_parts.evaluation_sampler())
     with torch.no_grad(), judge.accelerator.autocast():
         for start in range(0, len(rows), 44):
             samples.add(rows[start : start + 44])

@@ -24,7 +24,7 @@ class LogCompletionsCallback(trl.LogCompletionsCallback):
             return super().on_step_end(args, state, control, **kwargs)
         if state.global_step % (self.freq or state.eval_steps):
             return
-        read, sampling = trainer.row_reader(), trainer.parts.sampling
+        read, sampling = trainer.row_reader(), trainer.distillation_parts.sampling
         if self.generation_config is not None:
             config = type(sampling.config)(**self.generation_config.to_diff_dict())
             config.update(
@@ -34,8 +34,8 @@ class LogCompletionsCallback(trl.LogCompletionsCallback):
             sampling = replace(sampling, config=config)
         indices = range(rank(), len(self.eval_dataset), world_size())
         prompts = [read([self.eval_dataset[index]])[0].prompt for index in indices]
-        completions = trainer.parts.student_writer.completions(prompts, sampling, args.seed + rank())
-        decode = trainer.parts.plan.student.tokenizer.decode
+        completions = trainer.distillation_parts.student_writer.completions(prompts, sampling, args.seed + rank())
+        decode = trainer.distillation_parts.plan.student.tokenizer.decode
         for _, prompt, completion in sorted(gathered(list(zip(indices, prompts, completions, strict=True)))):
             self.table.append((str(state.global_step), decode(prompt), decode(completion, skip_special_tokens=True)))
         table = pd.DataFrame(self.table, columns=["step", "prompt", "completion"])

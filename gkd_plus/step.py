@@ -81,17 +81,21 @@ class Step:
             shares.extend(loss.detach() for loss in losses)
             return losses
 
-        reads = frozenset(name for term in self.terms for name in term.reads)
         with ExitStack() as stack:
             with self.stopwatch.timing("teacher"):
                 teacher = stack.enter_context(self.teacher.score(rows, self._needs()))
-            loss = self.student(model, packed, reads, apply_terms).float()
+            loss = self.student(model, packed, self._reads(), apply_terms).float()
         # FSDP's mixed precision rounds what a model returns, so the value is taken from before that.
         return sum((share.to(loss) for share in shares), loss - loss.detach())
 
     def after_update(self) -> None:
         self.teacher.after_update(self.student.model)
         self.stopwatch.close_step()
+
+    def _reads(self) -> frozenset[str]:
+        if any(LOGITS in term.reads and len(term.reads) > 1 for term in self.terms):
+            raise ValueError("A term that reads the student's logits can read nothing else. Split it into two terms.")
+        return frozenset(name for term in self.terms for name in term.reads)
 
     def _needs(self) -> frozenset[str]:
         needs = frozenset(name for term in self.terms for name in term.needs)

@@ -14,7 +14,7 @@ from .losses.single_pass import Projection
 
 # What a model can be asked for. Terms name these in `needs` and `reads`, and teachers in `provides`.
 LOGITS = "logits"  # Of the targets, as a `Projection`.
-WHOLE_LOGITS = "whole_logits"  # `[rows, length, vocab]`.
+WHOLE_LOGITS = "whole_logits"  # At every position of the model's own layout.
 STATES = "states"  # A layer's output. Terms ask for each by its `layer_name`.
 ROUTER_LOSS = "router_loss"  # A mixture of experts' balancing loss.
 COMPLETIONS = "completions"  # The teacher is also a `Writer`.
@@ -26,7 +26,9 @@ Stats = Mapping[str, tuple[Tensor | float, Tensor | float]]
 
 
 def layer_name(stack: str, index: int) -> str:
-    """`stack` is `layers`, or `encoder_layers` in an encoder-decoder."""
+    """`stack` is `layers`, or `encoder_layers` in an encoder-decoder. `index` counts from 0."""
+    if index < 0:
+        raise ValueError(f"Layers are counted from 0, so there is no layer {index}.")
     return f"{STATES}/{stack}/{index}"
 
 

@@ -73,6 +73,6 @@ class Logits(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and self.vocab in tensor.shape:
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and self.vocab in tensor.shape:
                 self.most_tokens = max(self.most_tokens, tensor.numel() // self.vocab)
         return result

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from accelerate import Accelerator
+from accelerate.utils import GradientAccumulationPlugin
 from datasets import Dataset
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
@@ -33,7 +34,13 @@ def cache(recipe: Recipe) -> None:
     folder, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
     plan = recipe.plan()
     splits = (_sft_splits if recipe.job == "sft" else _splits)(plan, training, held_out)
-    accelerator = Accelerator(mixed_precision=args.mixed_precision, deepspeed_plugin=args.deepspeed_plugin)
+    accelerator = Accelerator(
+        mixed_precision=args.mixed_precision,
+        deepspeed_plugin=args.deepspeed_plugin,
+        gradient_accumulation_plugin=GradientAccumulationPlugin(
+            num_steps=1
+        ),  # A launcher's `auto` is for Trainer alone.
+    )
     fingerprint = cache_format.teacher_fingerprint(args.teacher_model_name_or_path, plan.teacher_kwargs)
     writer = CacheWriter(folder, load_local_teacher(plan, accelerator), args.per_device_eval_batch_size, args.seed)
     assert plan.teacher is not None

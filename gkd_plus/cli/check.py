@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ..check.suite import Result, run_checks
-from ..distributed import rank, world_size
+from ..distributed import logger, rank, world_size
 from ..setup.launch import uses_fsdp
 from .terminal import printable
 
@@ -21,16 +21,20 @@ def check(use_cpu: bool) -> None:
     """Exits with 1 unless every check passes."""
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    logging.getLogger("gkd_plus").setLevel(logging.ERROR)  # Notes about the made-up rows would break up the table.
     on_cpu = use_cpu or not torch.accelerator.is_available()
     # As in a training job, the arguments join the ranks up in the way that the launcher asks for.
     args = transformers.TrainingArguments(use_cpu=on_cpu, report_to="none")
     _say(_machine(args.device, _layout(args)))
     _say(f"\n{'':46}{'error':>9}{'limit':>9}")
     failures = 0
-    for result in run_checks(args.device):
-        _say(_line(result))
-        failures += not result.passed
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # Notes about the made-up rows would break up the table.
+    try:
+        for result in run_checks(args.device):
+            _say(_line(result))
+            failures += not result.passed
+    finally:
+        logger.setLevel(level)
     _say(f"\n{failures} of these checks did not pass." if failures else "\nEvery check that could run here passed.")
     if failures:
         sys.exit(1)

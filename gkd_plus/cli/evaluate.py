@@ -40,9 +40,9 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
 
 
 def _teachers_sample_metrics(trainer: Bridge) -> dict[str, float]:
-    sampler = trainer.parts.evaluation_sampler()
+    sampler = trainer.distillation_parts.evaluation_sampler()
     assert sampler is not None
-    samples = trainer.parts.sample_evaluation(sampler, "teacher")
+    samples = trainer.distillation_parts.sample_evaluation(sampler, "teacher")
     for batch in trainer.get_eval_dataloader():
         samples.add([row for row in batch.rows if row.source != "filler"])
     return samples.finish("teacher", 0, Path(trainer.args.output_dir) if trainer.args.should_save else None)

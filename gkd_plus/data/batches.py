@@ -64,7 +64,7 @@ class CausalBatches:
             own = {key: collated.batch[key] for key in collated.own_keys if key not in _PACKING} if collated else {}
             batch = own | self.padded(rows) | {"own_sample": torch.tensor([row.source == "student" for row in rows])}
         if all(row.source == "filler" for row in rows):
-            batch["filler"] = True
+            batch["filler"] = torch.ones(len(rows), dtype=torch.bool)
             if batch.get("labels") is not None:
                 batch["labels"] = torch.full_like(batch["labels"], IGNORE)
         return batch
@@ -133,9 +133,7 @@ def _with_own_keys(rows: list[Row], batch: Tensors, places: list[list[int]]) -> 
     per_token = {key: _taken(x, places) for key, x in values.items() if isinstance(x, Tensor) and x.shape == shape}
     columns = {key: x for key, x in values.items() if key not in per_token and _length(x) == len(rows)}
     own_samples = batch["own_sample"].tolist() if "own_sample" in batch else [False] * len(rows)
-    sources: list[Source] = [
-        "student" if own else "filler" if batch.get("filler") else "dataset" for own in own_samples
-    ]
+    sources: list[Source] = ["student" if own else "filler" if "filler" in batch else "dataset" for own in own_samples]
     return [
         replace(
             row,

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from ..types import Row
@@ -15,7 +16,7 @@ def regrouped(batches: Sequence[list[Row]]) -> list[list[Row]]:
     rows = [row for batch in batches for row in batch]
     if any(row.collated and row.collated.own_keys for row in rows):
         return list(batches)
-    return group_by_length(rows, len(batches))
+    return group_by_length([replace(row, collated=None) if row.collated else row for row in rows], len(batches))
 
 
 def group_by_length(rows: list[Row], count: int) -> list[list[Row]]:

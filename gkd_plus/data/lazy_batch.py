@@ -10,8 +10,11 @@ from ..types import Row
 from .batches import CausalBatches, Tensors
 
 
-class Batch(UserDict[str, Any]):
-    """Rows that read as a padded batch, for a subclass or a script that expects one. Only then are they padded."""
+class Batch(UserDict[str, Any], dict):  # type: ignore[misc]
+    """Rows that read as a padded batch, for a subclass or a script that expects one. Only then are they padded.
+
+    `UserDict` does all the work. `dict` is a base for the scripts that test for one.
+    """
 
     rows: Sequence[Row] = ()
     show: Callable[[], dict[str, Any]]
@@ -43,6 +46,10 @@ class Batch(UserDict[str, Any]):
 
     def __copy__(self) -> "Batch":
         return self.mapped(dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a loader's workers. A dict's own way would read the items."""
+        return Batch.__new__, (Batch,), vars(self)
 
 
 def rows_of(batch: Tensors, batches: CausalBatches) -> list[Row]:

@@ -12,7 +12,7 @@ from ..tally import Tally
 from ..types import Packed, Row, Scores, Stats, Term, count_targets
 from .sampler import EvaluationSampler
 
-_PART = "part of the loss/"
+_PART, _CHANGED, _RETURNED = "part of the loss/", "changed by a subclass", "returned by compute_loss"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class LossEvaluation:
         self.step = replace(step, terms=terms, tally=Tally(step.tally.device), stopwatch=Stopwatch())
         self.sampler = sampler
         self.has_run = False
-        self._last: Tensor | None = None
+        self._own: list[Tensor] = []  # What `loss` has returned for the current batch.
 
     def prepare(self, rows: list[Row]) -> list[Row]:
         self.has_run, rows = True, list(rows)
@@ -62,17 +62,19 @@ class LossEvaluation:
 
     def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:
         loss = self.step.loss(model, rows)
-        self._last = loss.clone()
+        self._own.append(loss.clone())
         return loss
 
     def record(self, loss: Tensor, rows: Sequence[Row]) -> None:
         """`loss` is what the trainer's `compute_loss` returned. A subclass may have changed or replaced ours."""
-        ours, self._last, targets = self._last, None, count_targets(rows)
-        change = loss if ours is None else (loss - ours).masked_fill(loss == ours, 0)
-        self.step.tally.add(f"{_PART}subclass", change.mean() * targets if targets else 0.0, targets)
+        own, self._own, targets = self._own, [], count_targets(rows)
+        self.step.tally.add(_CHANGED, (loss != own[0]).any() if len(own) == 1 else 1.0)
+        self.step.tally.add(_RETURNED, loss.mean() * targets if targets else 0.0, targets)
 
     def finish(self) -> dict[str, float]:
         """The terms' logs, and `loss` if any row had a target."""
         means = self.step.tally.flush()
         parts = [means.pop(name) for name in list(means) if name.startswith(_PART)]
-        return means | ({"loss": sum(parts)} if parts else {})
+        changed, returned = means.pop(_CHANGED, 0), means.pop(_RETURNED, None)
+        # A subclass's loss cannot be taken apart, so each batch's counts as much as the batch has targets.
+        return means if returned is None else means | {"loss": returned if changed else sum(parts)}

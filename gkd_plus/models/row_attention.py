@@ -15,7 +15,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from .._compat import attention_name
 
-NAME = "gkd_plus_rows"
+
+class _Name(str):
+    """Unpickling a model that holds it imports this module, which registers the function."""
+
+
+NAME = _Name("gkd_plus_rows")
 # These hand their keyword arguments and a ready mask to attention untouched. Each is tested against a padded batch.
 MODEL_TYPES = ("gemma", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

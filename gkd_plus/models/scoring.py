@@ -50,7 +50,7 @@ def _read(name: str, outputs: Mapping[str, Any], packed: Packed) -> Tensor:
     if name == ROUTER_LOSS:
         return outputs["aux_loss"]
     if not name.startswith(f"{STATES}/"):
-        raise ValueError(f"A term asks a model for {name!r}. The names that it can give are in `gkd_plus.types`.")
+        raise ValueError(f"A term asks a model for {name!r}. Ask for `LOGITS`, `ROUTER_LOSS` or a `layer_name`.")
     _, stack, index = name.split("/")
     if stack == "encoder_layers":
         states = outputs["encoder_hidden_states"]

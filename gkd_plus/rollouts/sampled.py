@@ -38,7 +38,9 @@ class SampledRollout:
             if source not in sources:
                 continue
             if writer is None:
-                raise ValueError("`seq_kd` needs a teacher that writes completions. Turn it off.")
+                raise ValueError(
+                    "`seq_kd` needs a teacher that has a `completions` method. Give it one, or turn that off."
+                )
             # A rank that has only fillers still takes part, because a sharded model needs it.
             chosen = [i for i, rows in enumerate(batches) if sources[i] == source and rows[0].source != "filler"]
             prompts = [row.prompt for i in chosen for row in batches[i]]

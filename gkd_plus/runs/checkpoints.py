@@ -1,7 +1,6 @@
 """Checkpoints that survive a kill. They are Trainer's own, plus any hidden-state projections."""
 
 import json
-import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -73,7 +72,9 @@ class SafeCheckpoints(Trainer):
                 )
         return str(found)
 
-    def _prepare_for_training(self, max_steps: int, loader: DataLoader, resume_from_checkpoint: str | None) -> tuple[nn.Module, DataLoader]:
+    def _prepare_for_training(
+        self, max_steps: int, loader: DataLoader, resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, DataLoader]:
         apart = resume_from_checkpoint and self.is_deepspeed_enabled and self.args.save_on_each_node
         with completed_for_deepspeed(Path(str(resume_from_checkpoint))) if apart else nullcontext():
             return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)

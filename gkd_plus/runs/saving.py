@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from torch.distributed.fsdp import StateDictType

@@ -1,5 +1,8 @@
 """Chooses how a model's rows are laid out."""
 
+from dataclasses import replace
+from functools import partial
+
 from transformers import PreTrainedModel
 
 from .._compat import attention_name
@@ -26,7 +29,10 @@ def choose_layout(plan: Plan, model: PreTrainedModel, role: str, masked: bool = 
             plan.args.device, pad_id(plan.student.tokenizer), model.prepare_decoder_input_ids_from_labels
         )
     layout = causal_layout(model, role, plan.args.padding_free, padded_layout(plan, masked))
-    return AsCollatedLayout(layout, without_peft(model), plan.args.device)
+    unless_collated = partial(AsCollatedLayout, model=without_peft(model), device=plan.args.device)
+    if isinstance(layout, CheckedLayout):  # All ranks make its check together, whatever their first batches hold.
+        return replace(layout, fast=unless_collated(layout.fast), plain=unless_collated(layout.plain))
+    return unless_collated(layout)
 
 
 def padded_layout(plan: Plan, masked: bool) -> PaddedLayout:

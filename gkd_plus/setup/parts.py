@@ -64,6 +64,7 @@ class Parts:
         return self.teacher.model if isinstance(self.teacher, LocalTeacher) else None
 
     def follow(self, schedule: Schedule) -> None:
+        """Bring the built parts up to date with the trainer and its config."""
         args, term = self.plan.args, self.divergence
         term.divergence = args.divergence_spec(schedule.beta)
         if self.plan.has_teacher:
@@ -76,6 +77,7 @@ class Parts:
             self._use_own_loss(schedule.own_loss, schedule.beta)
         if self.sampled is not None:
             self.sampled.lmbda, self.sampled.seq_kd = schedule.lmbda, schedule.seq_kd
+            self.sampled.teacher = self.step.teacher if isinstance(self.step.teacher, Writer) else None
             config, custom = schedule.generation_config, schedule.own_sampler
             self.sampled.sampling = replace(self.sampled.sampling, config=config, custom=custom)
 
@@ -139,9 +141,8 @@ def build_parts(
     writer = StudentWriter(student, accelerator, gathers=generation is None or generation.ds3_gather_for_generation)
     sampled = None
     if generation is not None:
-        teacher_writer = teacher if isinstance(teacher, Writer) else None
         sampling = sampling_of(plan, student.generation_config)
-        sampled = SampledRollout(writer, teacher_writer, sampling, generation.lmbda, generation.seq_kd, args.seed)
+        sampled = SampledRollout(writer, None, sampling, generation.lmbda, generation.seq_kd, args.seed)
 
     rollout = sampled or DatasetRollout()
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))

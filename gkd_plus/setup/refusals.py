@@ -16,6 +16,8 @@ def refuse_unsupported(args: TokenArguments, teacher: str | PreTrainedModel | Te
     parallel = args.parallelism_config
     fsdp_version = (args.fsdp_plugin_args or {}).get("fsdp_version") or os.environ.get("FSDP_VERSION", 2)
     refusals = {
+        "The teacher must be a name, a transformers model, or a subclass of `gkd_plus.types.Teacher`.": loaded
+        and not (isinstance(teacher, Teacher) or hasattr(teacher, "config")),
         "There is no teacher. Pass `teacher_model`, or set `teacher_model_name_or_path`.": absent
         and (not seq2seq or args.seq_kd or args.hidden_weight),
         "`teacher_model_init_kwargs` cannot apply to a teacher that is already loaded. Pass its name instead.": loaded

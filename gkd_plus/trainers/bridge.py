@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 from transformers import GenerationConfig, TrainerCallback
@@ -85,16 +86,16 @@ class Bridge(StudentSaving):
         return self._parts is not None
 
     @property
-    def parts(self) -> Parts:
+    def distillation_parts(self) -> Parts:
         if self._parts is None:
             raise AttributeError("Without a teacher this is TRL's own trainer, which has no step.")
         self._parts.follow(self._schedule())
         return self._parts
 
     @property
-    def step(self) -> Step:
+    def distillation_step(self) -> Step:
         """Its rollout, layout, teacher and terms may be replaced or wrapped before training."""
-        return self.parts.step
+        return self.distillation_parts.step
 
     def _schedule(self) -> Schedule:
         return Schedule(self.beta, self.lmbda, self.seq_kd, self.generation_config)
@@ -119,10 +120,10 @@ class Bridge(StudentSaving):
         collator = self.data_collator
         if not isinstance(collator, RowCollator):
             collator = self._get_collator_with_removed_columns(collator, "data")
-        return RowReader(collator, self.parts.plan.batches)
+        return RowReader(collator, self.distillation_parts.plan.batches)
 
     def _rows(self, batch: Tensors) -> list[Row]:
-        return rows_of(batch, self.parts.plan.batches)
+        return rows_of(batch, self.distillation_parts.plan.batches)
 
     @_hook
     def _get_dataloader(
@@ -135,8 +136,12 @@ class Bridge(StudentSaving):
         dataloader_key: str | None = None,
     ) -> DataLoader:
         if type(self.data_collator) is RowCollator and not is_prepared(dataset):
-            dataset = self.parts.plan.prepare(dataset, "train" if is_training else "eval")
-        sampler = sampler_fn(dataset) if is_training and sampler_fn else None
+            dataset = self.distillation_parts.plan.prepare(dataset, "train" if is_training else "eval")
+        # A sampler that groups by length would take a source's own `length` column for a count of tokens.
+        tokens = (
+            dataset.select_columns("input_ids") if isinstance(dataset, Dataset) and is_prepared(dataset) else dataset
+        )
+        sampler = sampler_fn(tokens) if is_training and sampler_fn else None
         return rank_loader(dataset, self.row_reader(), batch_size, sampler, self.args, is_training)
 
     def _prepare_inputs(self, inputs: Tensors) -> Tensors:
@@ -161,7 +166,7 @@ class Bridge(StudentSaving):
         self, epoch_iterator: Iterator[Tensors], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor | None]:
         """Sampling happens here, so that the count of targets that normalises the loss is the real one."""
-        parts = self.parts
+        parts = self.distillation_parts
         with together():  # A collator's mistake must end all ranks before any of them samples.
             batches = [self._rows(batch) for batch in islice(epoch_iterator, num_batches)]
             for rows in batches if self.lmbda or self.seq_kd else ():
@@ -175,12 +180,16 @@ class Bridge(StudentSaving):
         return [Batch.of(rows, parts.plan.batches) for rows in window.batches], targets
 
     @_hook
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        step, inherited = self.step, super().training_step
+    def training_step(
+        self, model: nn.Module, inputs: Tensors, num_items_in_batch: Tensor | int | None = None
+    ) -> Tensor:
+        step, inherited = self.distillation_step, super().training_step
+        only_fillers = isinstance(inputs, Batch) and {row.source for row in inputs.rows} == {"filler"}
 
         def timed() -> Tensor:
             with step.stopwatch.timing("student"):
-                return inherited(*args, **kwargs)
+                loss = inherited(model, inputs, num_items_in_batch)
+            return loss.nan_to_num(0.0) if only_fillers else loss  # A subclass's mean over no targets is NaN.
 
         return guarded(self, step.tally, timed)
 
@@ -197,7 +206,7 @@ class Bridge(StudentSaving):
         if self._evaluation is not None and num_items_in_batch is None:
             loss = self._evaluation.loss.loss(model, rows)
         else:
-            loss = self.step.loss(model, rows, self._counts(rows, num_items_in_batch))
+            loss = self.distillation_step.loss(model, rows, self._counts(rows, num_items_in_batch))
         return (loss, self._plain_outputs(model, inputs)) if return_outputs else loss
 
     def _counts(self, rows: list[Row], targets: Tensor | int | None) -> list[float] | None:
@@ -207,7 +216,7 @@ class Bridge(StudentSaving):
             return self._window[1].counts
         # A caller's own number of targets. Every term is scaled as they are.
         scale = float(targets) / world_size() / max(1, count_targets(rows))
-        return [term.count(rows) * scale for term in self.step.terms]
+        return [term.count(rows) * scale for term in self.distillation_step.terms]
 
     def _plain_outputs(self, model: nn.Module, inputs: Tensors) -> ModelOutput:
         """The student's ordinary outputs, whose logits line up with `inputs["labels"]`."""
@@ -221,13 +230,13 @@ class Bridge(StudentSaving):
     @_hook
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self.step.tally.flush() | self.step.stopwatch.flush())
+            logs.update(self.distillation_step.tally.flush() | self.distillation_step.stopwatch.flush())
         super().log(logs, start_time)
 
     # Evaluation
 
     def _start_evaluation(self) -> _Evaluation:
-        parts = self.parts
+        parts = self.distillation_parts
         sampler, generation = parts.evaluation_sampler(), parts.plan.generation
         samples = parts.sample_evaluation(sampler) if sampler and generation and generation.eval_generate else None
         return _Evaluation(sampler, parts.loss_evaluation(sampler), samples)
@@ -270,7 +279,7 @@ class Bridge(StudentSaving):
             if evaluation.samples is not None:
                 evaluation.samples.add(real)
             rows = evaluation.loss.prepare(rows)
-            loss = self.compute_loss(model, self._prepare_inputs(Batch.of(rows, self.parts.plan.batches)))
+            loss = self.compute_loss(model, self._prepare_inputs(Batch.of(rows, self.distillation_parts.plan.batches)))
             assert isinstance(loss, Tensor)
             evaluation.loss.record(loss, rows)
             return (loss, None, None) if prediction_loss_only else (loss, *self._predictions(model, inputs))

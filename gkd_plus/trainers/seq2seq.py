@@ -100,7 +100,7 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         return self._prepare_input(pad([[]] * len(inputs["input_ids"]), IGNORE) if labels is None else labels)
 
     def _predictions(self, model: nn.Module, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        batches, sampling = self.parts.plan.batches, self.parts.sampling
+        batches, sampling = self.distillation_parts.plan.batches, self.distillation_parts.sampling
         batch = self._prepare_inputs(batches.padded(self._rows(inputs)))
         if not self.args.predict_with_generate:
             return super()._predictions(model, batch)
@@ -123,8 +123,8 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         if isinstance(ids, list):
             return [self._decodable(part) for part in ids]
         if isinstance(ids, np.ndarray):
-            return np.where(ids == IGNORE, self.parts.plan.batches.pad_id, ids)
-        return None if ids is None else ids.masked_fill(ids == IGNORE, self.parts.plan.batches.pad_id)
+            return np.where(ids == IGNORE, self.distillation_parts.plan.batches.pad_id, ids)
+        return None if ids is None else ids.masked_fill(ids == IGNORE, self.distillation_parts.plan.batches.pad_id)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         if not self.args.predict_with_generate:

@@ -165,7 +165,7 @@ def test_shrink_then_seq2seq(zoo, tmp_path, flags, capsys):
 
 def test_sft_and_embedding_recipes(zoo, tmp_path, flags, capsys):
     fp32 = {"bf16": False, "dtype": "float32", "teacher_model_init_kwargs": '{"dtype": "float32"}'}
-    run(["sft", *recipe("sft"), *flags(max_length=96, save_steps=1, **fp32, **PLAIN_SGD)])
+    run(["sft", *recipe("sft"), *flags(max_length=96, save_steps=1, lora_dropout=0, **fp32, **PLAIN_SGD)])
     batch = tiny.tokenizer().apply_chat_template(list(tiny.chats(8)["messages"]), padding=True, return_tensors="pt")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     loss = {"divergence": "forward_kl", "ce_weight": 0.5, "distill_weight": 0.5}

@@ -41,7 +41,7 @@ def main(folder):
 
     def draw(prompts=PROMPTS, seed=0, **settings):
         trainer.generation_config.update(**{"do_sample": True, "top_k": 0, "top_p": 1.0} | settings)
-        return trainer.step.rollout.student.completions(prompts, trainer.parts.sampling, seed)
+        return trainer.distillation_step.rollout.student.completions(prompts, trainer.distillation_parts.sampling, seed)
 
     untrained = draw(do_sample=False)
     trainer.train()

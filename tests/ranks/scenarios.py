@@ -396,7 +396,7 @@ def logits_never_exceed_one_block(at):
         with patch("gkd_plus.losses.single_pass._CPU_BLOCK_BYTES", block * vocab * 8), watch.Logits(vocab) as logits:
             trainer.train()
             trainer.evaluate(Dataset.from_list(rows))
-        assert block / 2 < logits.most_tokens <= block
+        assert block / 2 < logits.most_tokens <= block, logits.most_tokens
     return {}
 
 
@@ -407,6 +407,7 @@ def a_subclass_with_its_own_loss_and_keys(at):
             return 2 * gkd_plus.GKDTrainer.generalized_jsd_loss(**arguments)
 
         def compute_loss(self, model, inputs, **options):
+            inputs = {key: value.to("cpu") for key, value in inputs.items()}
             inputs["labels"] = inputs["labels"].masked_fill(
                 inputs["muted"][:, None] & (inputs["labels"] % 2 == 0), -100
             )
@@ -432,7 +433,7 @@ def a_term_whose_logs_differ_between_ranks(at):
             return torch.zeros(()), {f"length of {row.columns['messages']}": (len(row.input_ids), 1) for row in real}
 
     trainer = at.gkd(data=chats(5), gradient_accumulation_steps=2)
-    trainer.step.terms.append(CountsRows())
+    trainer.distillation_step.terms.append(CountsRows())
     trainer.train()
     result = {key: value for key, value in trainer.state.log_history[0].items() if key.startswith(("length", "div"))}
     assert len(result) == 6

@@ -25,7 +25,7 @@ def test_added_tokens_pass_with_a_note_until_the_data_use_one(zoo, tmp_path, cap
     tokenizer.add_tokens(["<mine>"])
     student = saved(tmp_path / "s", tokenizer, vocab_size=len(tokenizer))
     trainer = gkd(zoo, tmp_path, student)
-    assert "<mine>" in caplog.text and trainer.parts.sampling.banned == (len(tokenizer) - 1,)
+    assert "<mine>" in caplog.text and trainer.distillation_parts.sampling.banned == (len(tokenizer) - 1,)
     data = Dataset.from_list([{"messages": chat("a", "b")}, {"messages": chat("a", "<mine>")}])
     with pytest.raises(ValueError, match="row 1.*'<mine>'"):
         gkd(zoo, tmp_path, student, data=data)

@@ -33,6 +33,20 @@ def test_a_subclasss_compute_loss_is_the_evaluation_loss(zoo, tmp_path, scale, s
     assert changed.train().training_loss == pytest.approx(scale * plain.train().training_loss + shift, rel=1e-6)
 
 
+def test_a_subclass_may_call_our_loss_for_each_row_and_have_a_step_of_its_own(zoo, tmp_path):
+    class EachRow(GKDTrainer):
+        def compute_loss(self, model, inputs, **options):
+            self.step, ours = 0, super().compute_loss
+            rows = [{key: value[i : i + 1] for key, value in inputs.items()} for i in range(len(inputs["labels"]))]
+            return torch.stack([ours(model, row) for row in rows]).mean()
+
+    trainer = gkd(zoo, tmp_path, kind=EachRow, trainer=EVAL)
+    alone = [
+        reference.causal_loss(trainer.model, trainer.teacher_model, trainer.data_collator([row])) for row in chats(5, 1)
+    ]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(torch.stack(alone).mean().item(), rel=1e-5)
+
+
 def test_a_compute_loss_written_from_scratch_is_used_and_guarded(zoo, tmp_path):
     class Scratch(GKDTrainer):
         factor = 1.0
@@ -130,6 +144,7 @@ def test_the_loaders_batches_read_as_padded_tensors(zoo, tmp_path):
     trainer = gkd(zoo, tmp_path, train_sampling_strategy="sequential", dataloader_num_workers=1)
     batch, expected = next(iter(trainer.get_train_dataloader())), trainer.data_collator(list(chats(4)))
     loss = trainer.compute_loss(trainer.model, batch)
+    assert isinstance(batch, dict) and dict(**batch).keys() == dict(batch).keys() >= expected.keys()
     for each in (copy.copy(batch), batch.copy(), batch | {}, {key: value.to("cpu") for key, value in batch.items()}):
         assert_close({key: each[key] for key in expected}, expected)
         assert_close(trainer.compute_loss(trainer.model, each), loss)
@@ -202,3 +217,9 @@ def test_one_eos_id_stays_a_number(zoo, tmp_path):
 def test_dropping_the_only_batch_is_named(zoo, tmp_path):
     with pytest.raises(ValueError, match="`dataloader_drop_last` drops all 3 rows.*batch of 4"):
         gkd(zoo, tmp_path, data=chats(3), dataloader_drop_last=True).train()
+
+
+def test_a_sources_own_length_column_does_not_steer_the_sampler(zoo, tmp_path):
+    data = chats(8).add_column("length", ["short", "long"] * 4)
+    runs = [gkd(zoo, tmp_path, data=rows, train_sampling_strategy="group_by_length") for rows in (data, chats(8))]
+    assert runs[0].train().training_loss == runs[1].train().training_loss

@@ -55,7 +55,7 @@ def test_update_matches_the_reference_for_any_accumulation(zoo, tmp_path, studen
             model.get_input_embeddings().register_forward_hook(lambda _, ids, out, seen=heights: seen.append(len(out)))
         trainer.train()
         flat = student == "student" if padding_free is None else padding_free
-        assert size != 8 or (heights[-1], max(heights)) == (1 if flat else 8, 1 if flat else 8)
+        assert size != 8 or (8 in heights, heights[-1]) == (not flat, 1 if flat else 8)
         assert logged(trainer, "loss") == [pytest.approx(loss.item(), rel=1e-5)]
         assert_close(weights(trainer.model), {name: p - 0.5 * p.grad for name, p in plain.named_parameters()})
 
@@ -247,7 +247,7 @@ def test_overridden_trl_methods_are_used(zoo, tmp_path):
 def test_trls_own_config_is_accepted(zoo, tmp_path):
     args = trl_gkd.GKDConfig(str(tmp_path), **tiny.SGD, lmbda=0.0)
     trainer = GKDTrainer(str(zoo / "student"), str(zoo / "teacher"), args, train_dataset=chats(8))
-    assert trainer.train().training_loss == gkd(zoo, tmp_path).train().training_loss
+    assert trainer.train().training_loss == gkd(zoo, tmp_path, padding_free=False).train().training_loss
     assert isinstance(trainer, trl.SFTTrainer)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from gkd_plus import AlignmentCollator, SFTConfig, SFTTrainer
+from gkd_plus import SFTConfig, SFTTrainer
 from gkd_plus.data import batches
 from gkd_plus.data.sources import load_source
 from gkd_plus.types import Teacher
@@ -22,7 +22,7 @@ class Spy:
 
     def __init__(self, trainer):
         self.seen = []
-        trainer.step.terms.append(self)
+        trainer.distillation_step.terms.append(self)
 
     def count(self, rows):
         return 1
@@ -113,7 +113,7 @@ def test_a_teacher_of_ones_own_hears_of_each_step_and_update(zoo, tmp_path):
 
         def score(self, rows, needs):
             events.append("score")
-            return plain.step.teacher.score(rows, needs)
+            return plain.distillation_step.teacher.score(rows, needs)
 
         def after_update(self, student):
             events.append(tiny.weights(student)["lm_head.weight"].sum().item())
@@ -126,4 +126,7 @@ def test_a_teacher_of_ones_own_hears_of_each_step_and_update(zoo, tmp_path):
     assert events[:3] == events[4:7] == [4, "score", "score"] and events[3] != final == events[7]
     with pytest.raises(ValueError, match="`seq_kd` needs `completions`"):
         gkd(zoo, tmp_path, teacher=Own(), seq_kd=True)
-    assert AlignmentCollator(tiny.tokenizer()).rows(ITEMS)[0].columns == ITEMS[0]
+    wrapped = gkd(zoo, tmp_path, seq_kd=True)
+    wrapped.distillation_step.teacher = Own()
+    with pytest.raises(ValueError, match="`completions` method"):
+        wrapped.train()
