@@ -24,16 +24,15 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
-from trl.chat_template_utils import get_training_chat_template
 from trl.import_utils import TRLExperimentalWarning
-from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
+from trl.trainer.utils import create_model_from_path
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", TRLExperimentalWarning)
     from trl.experimental.gkd import GKDConfig as TrlGKDConfig
     from trl.experimental.gkd import GKDTrainer as TrlGKDTrainer
 
-__all__ = ["TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path", "disable_dropout_in_model"]
+__all__ = ["TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path"]
 
 HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -70,20 +69,16 @@ def around_trl_init(model: PreTrainedModel, args: TrainingArguments) -> Iterator
 
 
 def tokenized_by_trl(
-    dataset: Dataset, split: str, train: Dataset, tokenizer: PreTrainedTokenizerBase, args: trl.SFTConfig
+    dataset: Dataset,
+    packing: bool,
+    tokenizer: PreTrainedTokenizerBase,
+    template: str | None,
+    only_completions: bool,
+    args: trl.SFTConfig,
 ) -> Dataset:
-    """What `trl.SFTTrainer` makes of a split, without its model. The first row of `train` decides the masks."""
-    if (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
-        return dataset
-    only_completions = args.completion_only_loss
-    if only_completions is None:
-        only_completions = {"prompt", "completion"} <= set(train[0])
-    template = None
-    if args.assistant_only_loss:
-        template = get_training_chat_template(tokenizer, require_prefix_preservation=False)
+    """What `trl.SFTTrainer` makes of a data set, without the trainer and its model."""
     trainer = SimpleNamespace(_tokenizer=tokenizer, chat_template=template, completion_only_loss=only_completions)
-    packing = args.packing if split == "train" or args.eval_packing is None else args.eval_packing
-    return trl.SFTTrainer._prepare_dataset(trainer, dataset, tokenizer, args, packing, None, split)
+    return trl.SFTTrainer._prepare_dataset(trainer, dataset, tokenizer, args, packing, None, "cached")
 
 
 def json_options(config: type[TrainingArguments]) -> list[str]:

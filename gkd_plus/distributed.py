@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from .terminal import printable
+
 T = TypeVar("T")
 logger = logging.getLogger("gkd_plus")
 
@@ -37,7 +39,7 @@ def local_rank() -> int:
 def note(message: str) -> None:
     """Tell the user something, once for all ranks."""
     if rank() == 0:
-        logger.warning("gkd_plus: %s", message)
+        logger.warning("gkd_plus: %s", printable(message))
 
 
 def summed(values: Sequence[int]) -> list[int]:

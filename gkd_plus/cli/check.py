@@ -12,7 +12,7 @@ import transformers
 from ..check.suite import Result, run_checks
 from ..distributed import logger, rank, world_size
 from ..setup.launch import uses_fsdp
-from .terminal import printable
+from ..terminal import printable
 
 _PACKAGES = "gkd-plus torch transformers trl peft accelerate datasets deepspeed triton flash-attn bitsandbytes vllm"
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import transformers
 
+from ..terminal import table
 from ..trainers.bridge import Bridge
 from .recipe import Recipe
-from .terminal import table
 
 
 def evaluate(recipe: Recipe, student: str | None) -> None:

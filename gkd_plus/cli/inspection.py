@@ -11,15 +11,14 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from .._compat import use_one_gpu
-from ..data.prepare import count_rows
+from ..data.prepare import FEATURES, is_prepared, tokenized
+from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
 from ..setup.plan import Plan
+from ..terminal import printable, table
 from .arguments import get_peft_config
 from .memory import Work, estimate, measure
 from .recipe import Recipe
-from .terminal import printable, table
-
-_STREAM_ROWS = 2000
 
 
 def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
@@ -35,14 +34,20 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     for split, dataset in (("train", training), ("eval", held_out)):
         if dataset is not None:
             if not isinstance(dataset, Dataset):
-                print(f"\nThe {split} set is a stream. Only its first {_STREAM_ROWS:,} rows are checked.")
-                dataset = Dataset.from_list(list(dataset.take(_STREAM_ROWS)))
+                print(f"\nThe {split} set is a stream. Only its first {STREAM_ROWS:,} rows are checked.")
+                dataset = Dataset.from_list(list(dataset.take(STREAM_ROWS)))
             longest = max(longest, _show_split(plan, dataset, split, rows if split == "train" else 0))
     _show_memory(recipe, plan, ranks, longest)
 
 
 def _show_split(plan: Plan, dataset: Dataset, split: str, rows: int) -> int:
-    prepared = plan.prepare(dataset, split)
+    encoder = plan.encoder(training=split == "train")
+    prepared = dataset if is_prepared(dataset) else tokenized(dataset, encoder, split, plan.args.dataset_num_proc)
+    summary = summarized(prepared, split)
+    summary.refuse_if_empty(encoder.budget.prompt_room())
+    prepared = prepared.select_columns(list(FEATURES))
+    if summary.dropped:
+        prepared = prepared.filter(len, input_columns="input_ids")
     formats: Counter[str] = Counter()
     lengths: dict[str, list] = {"row": [], "prompt": [], "supervised": []}
     for part in prepared.with_format("arrow").iter(10_000):
@@ -51,10 +56,10 @@ def _show_split(plan: Plan, dataset: Dataset, split: str, rows: int) -> int:
         lengths["prompt"].append(pc.list_value_length(part["prompt_ids"]).to_numpy())
         owners = pc.list_parent_indices(part["labels"]).to_numpy()[pc.list_flatten(part["labels"]).to_numpy() != IGNORE]
         lengths["supervised"].append(np.bincount(owners, minlength=len(part)))
-    counts = count_rows(prepared)
     print(f"\n{split} set. Format: {', '.join(f'{name} ({count:,} rows)' for name, count in formats.most_common())}")
-    dropped = len(dataset) - len(prepared)
-    print(f"{counts['cut_prompt']:,} prompts cut, {counts['cut_answer']:,} answers cut, {dropped:,} rows dropped.")
+    print(summary.counts)
+    for message in summary.findings.messages(split):
+        print(printable(message))
     joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
     points = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from .terminal import printable
+from ..terminal import printable
 
 _TRAINING = {
     "gkd": "distil a causal language model, on-policy or off",

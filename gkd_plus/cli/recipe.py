@@ -1,14 +1,15 @@
 """A parsed recipe, and the data and trainer that it describes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from peft import PeftConfig
 from transformers import Trainer, TrainingArguments, set_seed
-from trl import DatasetMixtureConfig, get_dataset
+from trl import DatasetMixtureConfig
 
 import gkd_plus
 
+from ..data.mixture import load_mixture
 from ..data.prepare import Rows
 from ..data.sources import has_splits, load_source
 from ..distributed import main_first
@@ -57,14 +58,15 @@ class Recipe:
             held_out = None
             if has_splits(script.dataset_name) and not script.eval_dataset_name:
                 held_out = load_source(script.dataset_name, script.dataset_test_split, script.dataset_config, streaming)
-            if self.mixture.test_split_size and train is not None:
-                if streaming:
-                    raise ValueError("`test_split_size` cannot split a stream. Use `eval_dataset_name`.")
-                train, held_out = train.train_test_split(self.mixture.test_split_size, seed=self.args.seed).values()
         else:
-            set_seed(self.args.seed)  # TRL's split is otherwise different on each rank.
-            mixed = get_dataset(replace(self.mixture, streaming=streaming))
-            train, held_out = mixed["train"], mixed.get("test")
+            train, held_out = load_mixture(self.mixture.datasets, streaming), None
+        if self.mixture.test_split_size and train is not None:
+            if streaming:
+                raise ValueError("`test_split_size` cannot split a stream. Use `eval_dataset_name`.")
+            set_seed(self.args.seed)
+            # A mixture's split comes from numpy's own generator, as in TRL.
+            seed = self.args.seed if script.dataset_name else None
+            train, held_out = train.train_test_split(self.mixture.test_split_size, seed=seed).values()
         if script.eval_dataset_name:
             held_out = load_source(script.eval_dataset_name, script.dataset_test_split)
         return train, held_out

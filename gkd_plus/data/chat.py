@@ -4,14 +4,13 @@ Generation markers are not consulted: most templates lack them, and some leave o
 """
 
 import re
-from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from .formats import Message, RowError
+from .dialect import REFUSALS, TAG, Dialect, dialect_of
+from .messages import Message, RowError, is_masked
 
 Span = tuple[int, int]
 
@@ -24,17 +23,21 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 _MARK = re.compile(r"GKD7Q([AB])(\d+)Q7DKG")
-_TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"  # How control tokens are spelled.
-_HEADER = re.compile(rf"(?:{_TAG})(?:assistant|model)(?:{_TAG})?\s*$")
+_HEADER = re.compile(rf"(?:{TAG})(?:assistant|model)(?:{TAG})?\s*$")
 
 
 class Chat:
     """A conversation and the template that renders it."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, messages: list[Message], template_kwargs: dict[str, Any]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        messages: list[Message],
+        template_kwargs: dict[str, Any],
+        dialect: Dialect | None = None,
     ) -> None:
         self.tokenizer, self.messages, self.kwargs = tokenizer, messages, template_kwargs
+        self.dialect = dialect or dialect_of(tokenizer, template_kwargs.get("chat_template"))
         # Runs of consecutive assistant messages, as (first, past the last). An opening greeting is context.
         self.answers: list[Span] = []
         for i, message in enumerate(messages[1:], 1):
@@ -45,45 +48,49 @@ class Chat:
         self.answered = messages[-1]["role"] == "assistant"
         self.context = messages[: self.answers[-1][0]] if self.answered else messages
         self.prompt = self.render(self.context, prompt=True)
-        self.text = self.render(messages) if self.answered else self.prompt
+        self.rendered = self.render(messages) if self.answered else self.prompt
+        # The model must learn to stop even if the template writes nothing after the last answer.
+        self.text = self.rendered + (self.dialect.closer(messages[-1]) if self.answered else "")
 
-    def render(self, messages: list[Message], prompt: bool = False) -> str:
+    def render(self, messages: list[Message], prompt: bool = False, **overrides: object) -> str:
         try:
-            options = self.kwargs | {"tokenize": False, "add_generation_prompt": prompt}
-            text = self.tokenizer.apply_chat_template(messages, **options)
-        except (TemplateError, TypeError) as error:
+            options = self.kwargs | overrides | {"tokenize": False, "add_generation_prompt": prompt}
+            text = self.tokenizer.apply_chat_template(self.dialect.adapted(messages), **options)
+        except REFUSALS as error:
             raise RowError(f"the chat template refuses it ({error}). Change the row or `chat_template_path`.") from None
         # A few templates add the generation prompt whether it is asked for or not.
         header = None if prompt else _HEADER.search(text[-100:])
         return text.removesuffix(header[0]) if header and self.prompt.endswith(header[0]) else text
 
-    def loses_tools(self) -> bool:
-        """Whether the row has a tool schema or tool calls that the template leaves out."""
-        without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in self.messages]
-        for stripped in ((without_calls, self.kwargs), (self.messages, self.kwargs | {"tools": None})):
-            if stripped[0] != self.messages or stripped[1].get("tools") != self.kwargs.get("tools"):
-                with suppress(RowError):  # A template that cannot do without them does use them.
-                    if Chat(self.tokenizer, *stripped).text == self.text:
-                        return True
-        return False
+    def wanted_answers(self, last_only: bool) -> list[Span]:
+        """The `answers` that get a loss. A turn with a weight of 0 does not, nor does one that it runs on into."""
+        answers = self.answers[-1:] if last_only else self.answers
+        return [(first, past) for first, past in answers if not any(map(is_masked, self.messages[first:past]))]
 
     def answer_spans(self, last_only: bool) -> list[Span]:
         """Character spans of `text`, from just after each generation prompt through the end of that turn."""
         spans, marked = [], None
-        for first, past in (self.answers[-1:] if last_only else self.answers) if self.answered else ():
+        for first, past in self.wanted_answers(last_only):
             final = past == len(self.messages)
             prompt = self.prompt if final else self.render(self.messages[:first], prompt=True)
-            closed = self.text if final else self.render(self.messages[:past])
-            if closed.startswith(prompt) and self.text.startswith(closed) and (final or _ends_in_tag(closed)):
-                spans.append((len(prompt), len(closed)))
+            closed = self.rendered if final else self.render(self.messages[:past])
+            if closed.startswith(prompt) and self.rendered.startswith(closed) and (final or _ends_in_tag(closed)):
+                start, end = len(prompt), len(closed)
             else:
                 marked = marked or _Marked(self)
-                spans.append(marked.span(first, past))
+                start, end = marked.span(first, past)
+            spans.append((start, self._through_closer(end, self.dialect.closer(self.messages[past - 1]))))
         return spans
+
+    def _through_closer(self, end: int, closer: str) -> int:
+        if not closer or self.text.endswith(closer, 0, end):
+            return end
+        following = re.compile(rf"\s*{re.escape(closer)}").match(self.text, end)
+        return following.end() if following else end
 
 
 def _ends_in_tag(text: str) -> bool:
-    return re.search(rf"(?:{_TAG})$", text.rstrip()[-42:]) is not None
+    return re.search(rf"(?:{TAG})$", text.rstrip()[-42:]) is not None
 
 
 class _Marked:
@@ -96,8 +103,8 @@ class _Marked:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self.messages = [self._with_marks(message, i) for i, message in enumerate(chat.messages)]
-        text, self.marks = self._render(self.messages)
-        if text != chat.text:
+        text, self.marks = self._render(self.messages, prompt=not chat.answered)
+        if text != chat.rendered:
             raise RowError("the chat template changes the turns' text, so the answers cannot be located. Pre-tokenize.")
 
     @staticmethod
@@ -121,7 +128,7 @@ class _Marked:
         return text[marks[-1][1] :] if marks else text
 
     def span(self, first: int, past: int) -> Span:
-        text = self.chat.text
+        text = self.chat.rendered
         begin = max((position for index, position in self.marks if index < first), default=0)
         stop = min((position for index, position in self.marks if index >= past and position >= begin), default=None)
         gap = text[begin:stop]
@@ -135,7 +142,7 @@ def _answer_start(gap: str, generation_prompt: str, answer: Message) -> int:
     if start == len(generation_prompt):
         return start
     # The match may have run on into a tag or a word that merely begins like the rest of the generation prompt.
-    pieces = [match.span() for match in re.finditer(_TAG, gap[: start + 42])]
+    pieces = [match.span() for match in re.finditer(TAG, gap[: start + 42])]
     if content := answer["content"].strip():
         pieces += [(at, at + len(content)) for at in [gap.rfind(content)] if at >= 0]
     return min([start, *(low for low, high in pieces if low < start < high)])
@@ -144,14 +151,14 @@ def _answer_start(gap: str, generation_prompt: str, answer: Message) -> int:
 def _answer_end(gap: str, as_last_turn: str, start: int) -> int:
     """`as_last_turn` is how the gap reads when the conversation stops there. Its ending is looked for in `gap`."""
     end = len(as_last_turn) if gap.startswith(as_last_turn) else None
-    pieces = [piece for piece in re.split(f"({_TAG})", as_last_turn) if piece.strip()]
+    pieces = [piece for piece in re.split(f"({TAG})", as_last_turn) if piece.strip()]
     while end is None and pieces:
         piece = pieces.pop().strip()
         if (at := gap.rfind(piece, start)) >= 0:
             end = at + len(piece)
     if end is None:
         return start
-    if not _ends_in_tag(gap[start:end]) and (tag := re.match(rf"\s*(?:{_TAG})", gap[end:])):
+    if not _ends_in_tag(gap[start:end]) and (tag := re.match(rf"\s*(?:{TAG})", gap[end:])):
         return end + tag.end()  # Such a template ends a turn with the next turn's opening token.
     trailing = as_last_turn[len(as_last_turn.rstrip()) :]
     return end + len(trailing) if gap.startswith(trailing, end) and not gap[:end].endswith(trailing) else end

@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ..types import Row
 from .batches import CausalBatches, Tensors
-from .encoding import CausalEncoder, Encoder
+from .causal_encoding import CausalEncoder
+from .encoding import Encoder
 from .formats import Item, cells_of
 from .lengths import Budget
 from .prepare import encoded_item, own_cells
@@ -63,7 +64,7 @@ def _with_cells(row: Row, item: Item) -> Row:
     ids = item.get("input_ids") if isinstance(item, Mapping) else None
     if ids is None or (ids.tolist() if hasattr(ids, "tolist") else ids) != row.input_ids:
         return row
-    return replace(row, columns={**item, **row.columns})
+    return replace(row, columns={**item, **cells_of(item), **row.columns})
 
 
 class AlignmentCollator(RowCollator):

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..losses.functional import IGNORE
+from .findings import NULLS, UNUSED, finding
+from .json_text import MAX_ROW_SIZE, checked_size, loads
+from .messages import Message, RowError, as_text, has_null_arguments, parsed, read_message, reasoning_of, without_nulls
 
-MAX_ROW_SIZE = 4_000_000  # Characters, or token ids.
 MAX_TURNS = 2_000
-JSON_COLUMN, PLACE_COLUMN = "__row__", "__place__"  # How `files.read_file` hands over rows of any shape.
+# How `files.read_file` hands over rows of any shape, and the names of the cells that a mixture keeps of them.
+JSON_COLUMN, PLACE_COLUMN, KEEP_COLUMN = "__row__", "__place__", "__keep__"
 
 # Each format's columns, in order of precedence. The first column identifies the format.
 FORMATS = {
@@ -23,16 +26,11 @@ FORMATS = {
     "text": ("text",),
 }
 COLUMNS = [*(name for names in FORMATS.values() for name in names), "system", "tools", "chat_template_kwargs"]
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_BESIDE_TURNS = ("system", "tools", "functions", "history", "chat_template_kwargs")
+_DOLLY = {"context": "input", "response": "output"}  # Its names for Alpaca's columns.
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
-Message = dict[str, Any]
 Item = Mapping[str, Any]  # A row as a data set holds it.
-
-
-class RowError(ValueError):
-    """A row that cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,7 @@ class Example:
     labels: list[int] | None = None
     attention_mask: list[int] | None = None
     per_token: dict[str, list[float]] = field(default_factory=dict)  # Beside token ids: a number for each label.
+    findings: frozenset[str] = frozenset()
 
     def unpadded(self, values: list[int]) -> list[int]:
         return (
@@ -61,14 +60,23 @@ def cells_of(row: Item) -> dict[str, Any]:
     """The row's cells as they were written."""
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object with named columns, not {type(row).__name__}.")
-    return json.loads(row[JSON_COLUMN]) if row.get(JSON_COLUMN) else dict(row)
+    if not row.get(JSON_COLUMN):
+        return {name: value for name, value in row.items() if name not in (JSON_COLUMN, PLACE_COLUMN, KEEP_COLUMN)}
+    cells = loads(row[JSON_COLUMN])
+    return {name: cells.get(name) for name in json.loads(row[KEEP_COLUMN])} if row.get(KEEP_COLUMN) else cells
 
 
 def unpack(row: Item, columns: Mapping[str, str] | None = None) -> dict[str, Any]:
     """The row's filled cells under lower-case names, after `columns` has added its own."""
-    cells = {str(name).strip().lower(): value for name, value in cells_of(row).items()}
+    cells: dict[str, Any] = {}
+    for written, value in cells_of(row).items():
+        name = str(written).strip().lower()
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, bool) and row.get(JSON_COLUMN):
+            value = json.dumps(value)  # As it was typed.
+        if name not in cells or not is_blank(value):
+            cells |= {f"{name} (repeated)": cells[name], name: value} if name in cells else {name: value}
     cells |= {name: _mapped(source, cells) for name, source in (columns or {}).items()}
-    cells = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in cells.items()}
     return {name: value for name, value in cells.items() if not is_blank(value)}
 
 
@@ -96,8 +104,12 @@ def read_example(
     cells = unpack(row, columns)
     if not cells:
         return None
+    used = {name.strip().lower() for source in (columns or {}).values() for name in _FIELD.findall(source) or [source]}
     if text_field.lower() in cells:
-        cells["text"] = cells[text_field.lower()]
+        cells["text"] = cells.pop(text_field.lower())
+    is_dolly = not columns and "instruction" in cells and not {"input", "output"} & set(cells)
+    if is_dolly and not any(names[0] in cells for names in list(FORMATS.values())[:4]):
+        cells = {_DOLLY.get(name, name): value for name, value in cells.items()}
     mapped = [name for name, names in FORMATS.items() if set(names) & set(columns or ())]
     kind = next((name for name in mapped or FORMATS if FORMATS[name][0] in cells), None)
     if kind is None:
@@ -106,8 +118,28 @@ def read_example(
             f"{' or '.join(f'`{FORMATS[name][0]}`' for name in mapped or FORMATS)}, or map your columns with "
             "`dataset_columns`, such as {question: MY_INPUT, answer: MY_OUTPUT}."
         )
-    if (size := _size([cells.get(name) for name in (*FORMATS[kind], "system", "tools")])) > MAX_ROW_SIZE:
+    if (size := checked_size([cells.get(name) for name in (*FORMATS[kind], *_BESIDE_TURNS)])) > MAX_ROW_SIZE:
         raise RowError(f"it holds {size:,} characters and the limit is {MAX_ROW_SIZE:,}. Split it or remove it.")
+    example = _example(kind, cells)
+    used |= {*FORMATS[kind], *example.per_token, *_used_beside_turns(example, cells)}
+    unused = {finding(UNUSED, f"the column `{name}`") for name in cells if name not in used}
+    return replace(example, findings=example.findings | unused)
+
+
+def _used_beside_turns(example: Example, cells: dict[str, Any]) -> list[str]:
+    if example.messages is None:
+        return []
+    used = ["chat_template_kwargs", "tools"]
+    if "tools" not in cells and "tools" in example.template_kwargs:
+        used.append("functions")
+    if example.format == "Alpaca" and _history(cells):
+        used.append("history")
+    if "system" in cells and example.messages[0]["content"] == as_text(cells["system"], "system"):
+        used.append("system")
+    return used
+
+
+def _example(kind: str, cells: dict[str, Any]) -> Example:
     if kind == "pre-tokenized":
         return _tokens(cells)
     if kind == "text":
@@ -123,43 +155,17 @@ def read_example(
         return replace(example, prompt_turns=len(example.messages or ()) - len(_as_turns(completion, "assistant")))
     if kind == "Alpaca":
         request = "\n\n".join(as_text(cells[name], name) for name in ("instruction", "input") if name in cells)
-        turns = _as_turns(request, "user") + _answer(cells, "output")
+        turns = _history(cells) + _as_turns(request, "user") + _answer(cells, "output")
     elif kind == "question/answer":
         turns = _as_turns(as_text(cells["question"], "question"), "user") + _answer(cells, "answer")
     else:
-        turns = _parsed(cells, FORMATS[kind][0], list)
+        turns = parsed(cells, FORMATS[kind][0], list)
     return _conversation(kind, turns, cells)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, list):
-        return len(value) if value and isinstance(value[0], int) else sum(map(_size, value))
-    return sum(map(_size, value.values())) if isinstance(value, dict) else len(value) if isinstance(value, str) else 0
-
-
-def as_text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "".join(part.get("text") or "" for part in value)
-    if not isinstance(value, str | int | float):
-        raise RowError(f"`{name}` must be text, but is {str(value)[:80]}.")
-    return str(value)
-
-
-def _parsed(cells: dict[str, Any], name: str, kind: type) -> Any:
-    """A list or object, which a CSV file can only hold as JSON text."""
-    value = cells.get(name, kind())
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise RowError(f"`{name}` is text that is not valid JSON ({error}). It must be a {kind.__name__}.") from None
-    if not isinstance(value, kind):
-        raise RowError(f"`{name}` must be a {kind.__name__}, but is {str(value)[:80]}.")
-    return value
 
 
 def _turns_if_any(value: Any) -> Any:
     if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value):
-        return _parsed({"turns": value}, "turns", list)
+        return parsed({"turns": value}, "turns", list)
     return [value] if isinstance(value, dict) else value
 
 
@@ -171,56 +177,48 @@ def _answer(cells: dict[str, Any], name: str) -> list[Any]:
     return _as_turns(as_text(cells[name], name), "assistant") if name in cells else []
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _holds_objects(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) and "name" in each for each in value)
 
 
-def _message(turn: Any, number: int) -> Message:
-    message = {key.lower(): value for key, value in _without_nulls(turn).items()} if isinstance(turn, dict) else {}
-    role = str(message.pop("from", message.get("role"))).strip().lower()
-    content = as_text(message.pop("value", message.get("content", "")), f"content of turn {number}")
-    if role == "function_call":
-        calls = json.loads(content) if content.lstrip()[:1] in "[{" else content
-        calls = calls if isinstance(calls, list) else [calls]
-        role, content, message["tool_calls"] = "assistant", "", [{"type": "function", "function": c} for c in calls]
-    role = _ROLES.get(role, role)
-    if role not in _KNOWN_ROLES:
-        raise RowError(f"turn {number} is {str(turn)[:80]}. It needs a `role` out of {_KNOWN_ROLES} and a `content`.")
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-        if not content and role == "user":
-            raise RowError(f"turn {number} is {str(turn)[:80]}. Its text must be under `content`.")
-    for call in message.get("tool_calls", ()):
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict):
-            raise RowError(f"turn {number} has the tool call {str(call)[:80]}. It needs a `name` and `arguments`.")
-        function["arguments"] = _parsed(function, "arguments", dict)  # Chat templates expect an object here.
-    return message | {"role": role, "content": content}
+def _history(cells: dict[str, Any]) -> list[Message]:
+    """Alpaca's earlier exchanges, as pairs of a question and its answer. Any other `history` is not used."""
+    history = cells.get("history")
+    if isinstance(history, str) and re.match(r'\s*\[\s*\[\s*"', history):
+        history = parsed(cells, "history", list)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return []
+    return [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _conversation(kind: str, turns: list[Any], cells: dict[str, Any]) -> Example:
     if len(turns) > MAX_TURNS:
         raise RowError(f"it has {len(turns):,} turns and the limit is {MAX_TURNS:,}. Split it or remove it.")
-    messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
-    if (
-        messages
-        and messages[-1]["role"] == "assistant"
-        and all(is_blank(messages[-1].get(key)) for key in ("content", "tool_calls", "reasoning_content", "thinking"))
+    messages = [read_message(turn, number) for number, turn in enumerate(turns, 1)]
+    last = messages[-1] if messages else {}
+    if last.get("role") == "assistant" and all(
+        map(is_blank, (last["content"], last.get("tool_calls"), reasoning_of(last)))
     ):
         messages.pop()
     if all(message["role"] == "assistant" for message in messages):
         raise RowError("the conversation has no prompt. Add a user turn before the answer.")
     if "system" in cells and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(cells["system"], "system")})
-    kwargs = _parsed(cells, "chat_template_kwargs", dict) | {"tools": _parsed(cells, "tools", list) or None}
-    return Example(kind, messages, _without_nulls(kwargs))
+    given = cells.get("tools", cells["functions"] if _holds_objects(cells.get("functions")) else [])
+    tools = parsed({"tools": without_nulls(given)}, "tools", list)
+    if "tools" not in cells:  # OpenAI's older spelling.
+        tools = [{"type": "function", "function": function} for function in tools]
+    kwargs = without_nulls(parsed(cells, "chat_template_kwargs", dict)) | ({"tools": tools} if tools else {})
+    nulls = any(map(has_null_arguments, turns)) or (not isinstance(given, str) and "'default': None" in repr(given))
+    return Example(kind, messages, kwargs, findings=frozenset([NULLS] if nulls else []))
 
 
 def _tokens(cells: dict[str, Any]) -> Example:
-    ids, labels, *masks = (_parsed(cells, name, list) for name in FORMATS["pre-tokenized"])
+    ids, labels, *masks = (parsed(cells, name, list) for name in FORMATS["pre-tokenized"])
     if not all(isinstance(i, int) and i >= 0 for i in ids) or not all(isinstance(i, int) for i in labels):
         raise RowError("`input_ids` and `labels` must be flat lists of token ids.")
     if any(mask and len(mask) != len(ids) for mask in masks):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .chat import Chat
-from .formats import Message
+from .messages import Message
 
 _NO_LIMIT = 1 << 30
 
@@ -76,4 +76,4 @@ def cut_conversation(chat: Chat, room: int) -> Chat | None:
         contents[longest] = cut_middle(contents[longest], max(1, size - over, min(others, size // 2)))
         text = tokenizer.decode(contents[longest], clean_up_tokenization_spaces=False)
         context[longest] = context[longest] | {"content": text.replace("\ufffd", "")}  # A cut may split a character.
-    return Chat(tokenizer, context + chat.messages[len(chat.context) :], chat.kwargs)
+    return Chat(tokenizer, context + chat.messages[len(chat.context) :], chat.kwargs, chat.dialect)

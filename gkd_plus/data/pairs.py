@@ -9,7 +9,8 @@ from datasets import Features, List, Value
 
 from ..distributed import main_first
 from .encoding import naming
-from .formats import RowError, as_text, is_blank, unpack
+from .formats import is_blank, unpack
+from .messages import RowError, as_text
 from .prepare import Rows
 
 PAIR_COLUMNS = ["question", "answer", "negatives"]

@@ -1,19 +1,18 @@
 """Checks and tokenizes a whole data set once, before the first step."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import pyarrow.compute as pc
 import torch
 from datasets import Dataset, Features, IterableDataset, List, Value, concatenate_datasets
 from transformers import PreTrainedTokenizerBase
 
-from ..distributed import main_first, note
+from ..distributed import main_first
 from .encoding import Encoded, Encoder, naming, refuse_unshared
 from .formats import Item, cells_of
+from .summary import FINDINGS, reporting_stream, summarized
 
 _IDS = List(Value("int32"))
 FEATURES = Features(
@@ -29,8 +28,11 @@ FEATURES = Features(
 )
 
 
-_PER_TOKEN = "per_token_json"  # Not in `FEATURES`, since a data set that an earlier release prepared lacks it.
-_RESERVED = {*FEATURES, _PER_TOKEN}
+_PER_TOKEN = "per_token_json"
+# These are not in `FEATURES`, since a data set that an earlier release prepared lacks them.
+_LATER_FEATURES = {_PER_TOKEN: Value("string"), FINDINGS: Value("string")}
+_RESERVED = {*FEATURES, *_LATER_FEATURES}
+_BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
 _ASIDE = "source:"  # In front of a column of the source whose name is reserved.
 
 Rows = Any  # A `Dataset`, an `IterableDataset`, one of torch's data sets or a list. They have no type in common.
@@ -67,45 +69,56 @@ def prepare_dataset(
         dataset = IterableDataset.from_generator(partial(iter, dataset))
     elif not isinstance(dataset, Dataset | IterableDataset):
         dataset = Dataset.from_list([dataset[i] for i in range(len(dataset))], on_mixed_types="use_json")
-    encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
-    options = {"batched": True, "batch_size": 256, "with_indices": True}
 
     def stream() -> IterableDataset:
-        prepared = dataset.map(partial(_with_source, encode=encode), **options).filter(
-            _has_tokens, input_columns="input_ids"
-        )
+        encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
+        mapped = dataset.map(partial(_with_source, encode=encode), batched=True, batch_size=16, with_indices=True)
+        prepared = reporting_stream(mapped, split).filter(_has_tokens, input_columns="input_ids")
         if next(iter(prepared), None) is None:
             raise ValueError(f"The {split} set has no usable row.")
         return prepared
 
     def table() -> Dataset:
-        if not len(dataset):
-            raise ValueError(f"The {split} set is empty.")
-        columns = dataset.column_names
-        features, title = Features(FEATURES | {_PER_TOKEN: Value("string")}), f"Tokenizing {split}"
-        mapped = dataset.map(
-            encode, remove_columns=columns, features=features, num_proc=num_proc, desc=title, **options
-        )
-        source = dataset.with_format(None).rename_columns({name: _ASIDE + name for name in _RESERVED & set(columns)})
-        mapped = concatenate_datasets([mapped.with_format(None), source], axis=1)  # This copies nothing.
-        counts = count_rows(mapped)
-        if counts["dropped"] == len(mapped):
-            raise ValueError(
-                f"All {len(mapped)} rows of the {split} set are blank, or their chat template alone exceeds the prompt "
-                f"budget of {encoder.budget.prompt_room()} tokens. Raise `max_length` or `max_prompt_length`."
-            )
-        note(
-            f"{split} set: {len(mapped):,} rows, {counts['cut_prompt']:,} prompts cut, "
-            f"{counts['cut_answer']:,} answers cut, {counts['dropped']:,} rows dropped."
-        )
-        if counts["lost_tools"]:
-            note(
-                f"The chat template leaves out the tools or tool calls of {counts['lost_tools']:,} rows, so the "
-                "student will not learn them. Set `chat_template_path` to a template that renders tools."
-            )
-        return mapped.filter(_has_tokens, input_columns="input_ids") if counts["dropped"] else mapped
+        mapped = tokenized(dataset, encoder, split, num_proc, formatting_func)
+        summary = summarized(mapped, split)
+        summary.refuse_if_empty(encoder.budget.prompt_room())
+        summary.report()
+        return mapped.filter(_has_tokens, input_columns="input_ids") if summary.dropped else mapped
 
     return main_first(stream if isinstance(dataset, IterableDataset) else table)
+
+
+def tokenized(
+    dataset: Dataset,
+    encoder: Encoder,
+    split: str,
+    num_proc: int | None = None,
+    formatting_func: Callable[[dict], str] | None = None,
+) -> Dataset:
+    """A row for each of the source's, those to be dropped too."""
+    if not len(dataset):
+        raise ValueError(f"The {split} set is empty.")
+    encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
+    size, columns = rows_at_once(dataset), dataset.column_names
+    mapped = dataset.map(
+        encode,
+        batched=True,
+        batch_size=size,
+        writer_batch_size=size,
+        with_indices=True,
+        remove_columns=columns,
+        features=Features(FEATURES | _LATER_FEATURES),
+        num_proc=num_proc,
+        desc=f"Tokenizing {split}",
+    )
+    source = dataset.with_format(None).rename_columns({name: _ASIDE + name for name in _RESERVED & set(columns)})
+    return concatenate_datasets([mapped.with_format(None), source], axis=1)  # This copies nothing.
+
+
+def rows_at_once(dataset: Dataset) -> int:
+    """So many that a batch's bytes are bounded, however long the rows are."""
+    largest = max(table.nbytes for table in dataset.with_format("arrow").iter(_BATCH_ROWS))
+    return max(1, min(_BATCH_ROWS, min(_BATCH_ROWS, len(dataset)) * _BATCH_BYTES // max(1, largest)))
 
 
 def _has_tokens(ids: list[int]) -> bool:
@@ -127,18 +140,11 @@ def _encode_batch(
 ) -> dict[str, list]:
     rows = [dict(zip(batch, values, strict=True)) for values in zip(*(batch[name] for name in batch), strict=True)]
     if formatting_func is not None:
-        rows = [out if isinstance(out, dict) else {"text": out} for out in map(formatting_func, rows)]
+        rows = [out if isinstance(out, dict) else {"text": out} for out in map(formatting_func, map(cells_of, rows))]
     encoded = encoder(rows, indices, split)
     columns = {name: [getattr(row, name) for row in encoded] for name in FEATURES}
+    columns[FINDINGS] = ["\0".join(sorted(row.findings)) for row in encoded]
     return columns | {_PER_TOKEN: [json.dumps(row.per_token) if row.per_token else "" for row in encoded]}
-
-
-def count_rows(prepared: Dataset) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for table in prepared.select_columns(list(FEATURES)).with_format("arrow").iter(10_000):
-        counts["dropped"] += pc.sum(pc.equal(pc.list_value_length(table["input_ids"]), 0)).as_py()
-        counts.update({name: pc.sum(table[name]).as_py() for name in ("cut_prompt", "cut_answer", "lost_tools")})
-    return counts
 
 
 def check_vocabulary(

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .._compat import around_trl_init, json_options
 from ..data.prepare import Rows, check_vocabulary, named_splits
+from ..data.trl_pipeline import prepared_for_sft
 from ..data.trl_rows import to_trl_format
 from ..setup.models import load_student
 from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, option, upgraded
@@ -78,11 +79,22 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         formatting_func: Callable[[dict], str] | None,
         dataset_name: str,
     ) -> Rows:
-        if formatting_func is None and dataset_name != "train":
-            dataset = to_trl_format(
-                dataset, dataset_name, checked_columns(args.dataset_columns), args.dataset_text_field
-            )
-        return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        inherited = super()._prepare_dataset
+
+        def trls(rows: Rows, packs: bool) -> Rows:
+            function = None if "input_ids" in next(iter(rows), {}) and rows is not dataset else formatting_func
+            return inherited(rows, processing_class, args, packs, function, dataset_name)
+
+        if isinstance(processing_class, ProcessorMixin):  # It renders the turns its own way.
+            if formatting_func is None and dataset_name != "train":
+                dataset = to_trl_format(
+                    dataset, dataset_name, checked_columns(args.dataset_columns), args.dataset_text_field
+                )
+            return trls(dataset, packing)
+        formatted = formatting_func is not None
+        return prepared_for_sft(
+            dataset, dataset_name, processing_class, self.chat_template, args, packing, trls, formatted
+        )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self.has_step and "train_runtime" not in logs:  # TRL's running count.

@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from gkd_plus import AlignmentCollator
-from gkd_plus.data.encoding import CausalEncoder
+from gkd_plus.data.causal_encoding import CausalEncoder
 from gkd_plus.data.formats import MAX_ROW_SIZE, MAX_TURNS
 from gkd_plus.data.prepare import prepare_dataset
 from gkd_plus.data.sources import load_source
@@ -198,7 +198,7 @@ def test_files_as_people_save_them(tmp_path, name, streaming):
         ("a.jsonl", "\n\n", "no rows"),
         ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells"),
         ("a.csv", CSV + '"a,b\n', "line 5.*quote"),
-        ("a.csv", "My data\n" + CSV, "title"),
+        ("a.csv", "My data\nin,out\na,b", "title"),
         ("a.csv", "question,Question\na,b", "repeats"),
         ("a.csv", CSV.encode("cp1252"), "UTF-8"),
         ("a.xlsx", "", "Save the data as"),

@@ -11,18 +11,16 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gkd_plus.data.encoding import CausalEncoder
+from gkd_plus.data.causal_encoding import CausalEncoder
+from gkd_plus.data.dialect import dialect_of
 from gkd_plus.data.lengths import Budget
 from gkd_plus.data.prepare import prepare_dataset
 from tests import tiny
 from tests.data.test_formats import SYSTEM, TOKENIZER, encode, supervised
 from tests.tiny import chat
 
-# The last few are for vision models: they render only content that is a list of parts.
 TEMPLATES = {
-    path.stem: path.read_text()
-    for path in sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
-    if not path.stem.startswith(("idefics", "llava", "smolvlm"))
+    path.stem: path.read_text() for path in sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
 }
 TAG = r"<[^<>\s'\"{}%]{1,40}>|\[/?[A-Z_]{2,30}\]"
 
@@ -51,8 +49,8 @@ def test_each_answer_and_its_end_are_supervised_and_nothing_else(name):
     for number, run in enumerate(found, 1):
         before, _, after = run.partition(f"Reply{number}")
         assert f"Reply{number}" in run and "Query" not in run and "assistant\n" not in before
-        if number < 3:  # The token that ends the turn, and no word of the next header.
-            assert re.search(TAG, after) and not re.search(r"\w", re.sub(TAG, "", after))
+        # The token that ends the turn, and no word of the next header.
+        assert re.search(TAG, after) and not re.search(r"\w", re.sub(TAG, "", after))
     assert runs(encode({"messages": messages}, tokenizer, loss_on="last_turn"), tokenizer) == found[-1:]
 
 
@@ -74,7 +72,7 @@ def test_tool_calls_and_reasoning_are_supervised_and_tool_results_are_not(name):
     except ValueError as error:
         assert "the chat template refuses it" in str(error)
         with pytest.raises(Exception, match=re.escape(str(error.args[0]).split("(", 1)[1][:20])):
-            tokenizer.apply_chat_template(messages, tokenize=False)
+            tokenizer.apply_chat_template(dialect_of(tokenizer).adapted(messages), tokenize=False)
         return
     text, loss = tokenizer.decode(encoded.input_ids), supervised(encoded, tokenizer)
     for word in ("Argument", "Thought", "Reply1", "Reply2"):

@@ -1,0 +1,110 @@
+"""The turns of a conversation, from any of their usual spellings."""
+
+import json
+from typing import Any
+
+from .json_text import checked_size, loads
+
+Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+
+
+class RowError(ValueError):
+    """A row that cannot be used."""
+
+
+def as_text(value: object, name: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
+        return "".join(part.get("text") or "" for part in value)
+    if not isinstance(value, str | int | float):
+        raise RowError(f"`{name}` must be text, but is {str(value)[:80]}.")
+    return str(value)
+
+
+def parsed(cells: dict[str, Any], name: str, kind: type) -> Any:
+    """A list or object, which a CSV file can only hold as JSON text."""
+    value = cells.get(name, kind())
+    if isinstance(value, str):
+        try:
+            value = loads(value)
+        except json.JSONDecodeError as error:
+            raise RowError(
+                f"`{name}` is text that is not valid JSON ({error}). It must be a {kind.__name__}."
+            ) from None
+        checked_size(value)
+    if not isinstance(value, kind):
+        raise RowError(f"`{name}` must be a {kind.__name__}, but is {str(value)[:80]}.")
+    return value
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
+
+
+def is_masked(message: Message) -> bool:
+    return message.get("weight") == 0
+
+
+def has_null_arguments(turn: object) -> bool:
+    calls = turn.get("tool_calls") if isinstance(turn, dict) else None
+    functions = (
+        [call.get("function") or call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+    )
+    arguments = [function.get("arguments") for function in functions if isinstance(function, dict)]
+    return arguments != without_nulls(arguments)
+
+
+def read_message(turn: object, number: int) -> Message:
+    """Its `content` is text, its tool calls have parsed `arguments`, and a turn without a loss has a `weight` of 0."""
+    message = {key.lower(): value for key, value in without_nulls(turn).items()} if isinstance(turn, dict) else {}
+    role = str(message.pop("from", message.get("role"))).strip().lower()
+    content = as_text(message.pop("value", message.get("content", "")), f"content of turn {number}")
+    if role == "function_call":
+        calls = loads(content) if content.lstrip()[:1] in "[{" else content
+        calls = calls if isinstance(calls, list) else [calls]
+        role, content, message["tool_calls"] = "assistant", "", [{"type": "function", "function": c} for c in calls]
+    if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older spelling.
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    role = _ROLES.get(role, role)
+    if role not in _KNOWN_ROLES:
+        raise RowError(f"turn {number} is {str(turn)[:80]}. It needs a `role` out of {_KNOWN_ROLES} and a `content`.")
+    if message.get("tool_calls"):
+        message["tool_calls"] = [_call(call, number) for call in parsed(message, "tool_calls", list)]
+    else:
+        message.pop("tool_calls", None)
+        if not content and role == "user":
+            raise RowError(f"turn {number} is {str(turn)[:80]}. Its text must be under `content`.")
+    _settle_weight(message, role)
+    return message | {"role": role, "content": content}
+
+
+def _call(call: object, number: int) -> Message:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(call, dict) or not isinstance(function, dict):
+        raise RowError(f"turn {number} has the tool call {str(call)[:80]}. It needs a `name` and `arguments`.")
+    function["arguments"] = parsed(function, "arguments", dict)  # Most chat templates expect an object here.
+    return call
+
+
+def _settle_weight(message: Message, role: str) -> None:
+    """A flag that asks for what cannot be done, such as a loss on a user's turn, stays and is named as unused."""
+    masked = False
+    for key in ("weight", "loss", "train"):
+        flag = str(message.get(key)).lower()
+        if flag in ("0", "0.0", "false"):
+            masked = True
+            del message[key]
+        elif flag in ("1", "1.0", "true") and role == "assistant":
+            del message[key]
+    if masked and role == "assistant":
+        message["weight"] = 0
