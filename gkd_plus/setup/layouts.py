@@ -13,6 +13,7 @@ from ..layouts.collated import AsCollatedLayout
 from ..layouts.flat import FlatLayout, SharedPrefixLayout
 from ..layouts.padded import PaddedLayout
 from ..layouts.seq2seq import Seq2SeqLayout
+from ..models.longrope import choose_frequencies_by_row, longrope_threshold
 from ..models.row_attention import suits_row_attention, use_row_attention
 from ..models.tying import without_peft
 from ..types import Layout
@@ -28,7 +29,13 @@ def choose_layout(plan: Plan, model: PreTrainedModel, role: str, masked: bool = 
         return Seq2SeqLayout(
             plan.args.device, pad_id(plan.student.tokenizer), model.prepare_decoder_input_ids_from_labels
         )
-    layout = causal_layout(model, role, plan.args.padding_free, padded_layout(plan, masked))
+    threshold, padded = longrope_threshold(model.config), padded_layout(plan, masked)
+    layout: Layout
+    if threshold is not None and (plan.args.max_length is None or plan.args.max_length > threshold):
+        choose_frequencies_by_row(model)
+        layout = replace(padded, with_mask=True, with_positions=True)
+    else:
+        layout = causal_layout(model, role, plan.args.padding_free, padded)
     unless_collated = partial(AsCollatedLayout, model=without_peft(model), device=plan.args.device)
     if isinstance(layout, CheckedLayout):  # All ranks make its check together, whatever their first batches hold.
         return replace(layout, fast=unless_collated(layout.fast), plain=unless_collated(layout.plain))

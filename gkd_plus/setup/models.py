@@ -1,17 +1,20 @@
 """Loads the two models that a `Plan` describes."""
 
+from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel, set_seed
 
-from .._compat import create_model_from_path, disable_dropout_in_model, keep_quantized_layout
-from ..distributed import is_sharded, note, world_size
+from .._compat import create_model_from_path, keep_quantized_layout
+from ..distributed import gathered, is_sharded, note, world_size
+from ..models.dropout import turn_dropout_off
 from ..models.tying import untie_replaced_layers
 from ..teachers.absent import NoTeacher
+from ..teachers.adapters import find_adapter
 from ..teachers.cached import CachedTeacher
-from ..teachers.compatibility import find_file
+from ..teachers.identity import is_checkpoint
 from ..teachers.loading import load_teacher
 from ..teachers.local import AdapterOff, LocalTeacher
 from ..types import Teacher
@@ -37,16 +40,14 @@ def load_student(
     if uses_zero3(plan.args):  # transformers refuses a map here, and puts a quantized model on this rank's GPU anyway.
         kwargs["device_map"] = None
     architecture = AutoModelForSeq2SeqLM if plan.student.config.is_encoder_decoder else None
-    if find_file(name, "config.json", kwargs):
-        return create_model_from_path(name, architecture, **kwargs)
-    base = create_model_from_path(plan.student.config.name_or_path, architecture, **kwargs)
-    return PeftModel.from_pretrained(base, name, is_trainable=True)
+    load, adapter = partial(create_model_from_path, architecture=architecture), find_adapter(name, kwargs)
+    return adapter.load(load, trainable=True) if adapter else load(name, **kwargs)
 
 
 def ready_student(plan: Plan, student: PreTrainedModel) -> None:
     """For a student that has its adapter, if it gets one."""
     if plan.generation is not None and plan.generation.disable_dropout:
-        disable_dropout_in_model(student)
+        turn_dropout_off(student)
     own, stop_ids = student.generation_config.eos_token_id, plan.compatibility.stop_ids
     if [own] != stop_ids:  # A single id stays a number.
         student.generation_config.eos_token_id = stop_ids or None
@@ -92,20 +93,22 @@ def _is_students_base(plan: Plan, student: PreTrainedModel) -> bool:
         if same and not untouched:
             raise ValueError("The teacher is the very model that is being trained. Load a second copy as the teacher.")
         return same
-    base, kwargs = student.get_base_model() if untouched else None, plan.teacher_kwargs
-    return (
-        base is not None
-        and source == base.config.name_or_path
+    if not untouched or plan.teacher is None:
+        return False
+    base, kwargs = student.get_base_model(), plan.teacher_kwargs
+    # Only if we have loaded both from one place, in one way, are their quantized weights known to be equal.
+    loaded_alike = plan.student_is_named and all(
+        kwargs.get(key) == plan.student_kwargs.get(key) for key in ("revision", "subfolder", "quantization_config")
+    )
+    could_be = (
+        source == base.config.name_or_path
         and not any(
             p.requires_grad for n, p in base.named_parameters() if "lora_" not in n and "modules_to_save" not in n
-        )
-        and plan.teacher is not None
-        and plan.teacher.vocab == base.config.get_text_config(decoder=True).vocab_size
-        and all(
-            kwargs.get(key) == plan.student_kwargs.get(key) for key in ("revision", "subfolder", "quantization_config")
         )
         and getattr(base, "is_quantized", False) == ("quantization_config" in kwargs)
         and kwargs.get("dtype", "auto") in ("auto", base.dtype)
         and not plan.args.teacher_offload
         and plan.shard_teacher == (world_size() > 1 and (student_is_sharded(plan.args) or is_sharded(student)))
     )
+    # Under FSDP, only the first rank may hold the weights yet.
+    return could_be and gathered([is_checkpoint(base, source, kwargs, plan.teacher.config, loaded_alike)])[0]

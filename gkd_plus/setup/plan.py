@@ -3,19 +3,23 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from ..data.batches import CausalBatches, Seq2SeqBatches
-from ..data.chat import PLAIN_TEMPLATE
+from ..data.causal_encoding import CausalEncoder
+from ..data.chat import PLAIN_TEMPLATE, Chat
 from ..data.collator import pad_id
-from ..data.encoding import CausalEncoder, Encoder, Seq2SeqEncoder
+from ..data.dialect import dialect_of
+from ..data.encoding import Encoder
 from ..data.lengths import Budget, position_limit
+from ..data.messages import RowError
 from ..data.prepare import Rows, prepare_dataset
+from ..data.seq2seq_encoding import Seq2SeqEncoder
 from ..distributed import main_first, note
 from ..losses.features import LayerMap, layer_pairs
 from ..models.shrink import depths
@@ -27,7 +31,7 @@ from ..teachers.local import LocalTeacher
 from ..types import COMPLETIONS, LOGITS, Teacher
 from .launch import student_is_sharded
 from .options import GenerationOptions, TokenArguments
-from .refusals import refuse_unsupported
+from .refusals import refuse_to_overwrite_teacher, refuse_unsupported
 
 ModelSource: TypeAlias = str | Path | PreTrainedModel  # A name, a folder or a loaded model.
 
@@ -43,6 +47,7 @@ class Plan:
     shard_teacher: bool
     compatibility: Compatibility
     processing_class: PreTrainedTokenizerBase | ProcessorMixin
+    student_is_named: bool  # We load it, so nobody can have changed it since.
     formatting_func: Callable[[dict], str] | None = None
 
     @property
@@ -109,7 +114,13 @@ class Plan:
             return Seq2SeqEncoder(budget=Budget(prompt=source), max_target_length=target, **shared)
         new_tokens = args.max_new_tokens if self.generates or (args.eval_generate and not training) else 0
         budget = Budget(_least(args.max_length, self.positions), args.max_prompt_length, new_tokens)
-        return CausalEncoder(budget=budget, text_field=args.dataset_text_field, loss_on=args.loss_on, **shared)
+        return CausalEncoder(
+            budget=budget,
+            text_field=args.dataset_text_field,
+            loss_on=args.loss_on,
+            always_samples=training and always_generates,
+            **shared,
+        )
 
     def prepare(self, dataset: Rows, split: str) -> Rows:
         if dataset is None:
@@ -174,10 +185,25 @@ def _plan(
         if isinstance(teacher, str):
             teacher_kwargs |= inherited_attention(info, teacher_kwargs, student_kwargs)
         shard = should_shard(teacher, info, teacher_kwargs, args, student_is_sharded(args))
+    if info is not None and not args.teacher_cache_dir:
+        refuse_to_overwrite_teacher(args.output_dir, info.name, info.config.name_or_path)
+    elif isinstance(teacher, str):
+        refuse_to_overwrite_teacher(args.output_dir, teacher)
     compatibility = check_pair(student, info)
     if not seq2seq:
         _settle_chat_template(student, compatibility)
-    plan = Plan(args, student, student_kwargs, teacher, info, teacher_kwargs, shard, compatibility, processing_class)
+    plan = Plan(
+        args,
+        student,
+        student_kwargs,
+        teacher,
+        info,
+        teacher_kwargs,
+        shard,
+        compatibility,
+        processing_class,
+        isinstance(model, str),
+    )
     if args.distill_weight:
         plan.require(LOGITS, "`distill_weight`")
     if plan.generation is not None and plan.generation.seq_kd:
@@ -210,7 +236,10 @@ def _settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> N
     if not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
         compatibility.notes.append("Neither model has a chat template. Conversations get a plain User/Assistant one.")
-    elif (end := get_chat_template_end_of_turn_token_id(tokenizer)) not in (None, *student.own_stop_ids):
+    elif closers := dialect_of(tokenizer).closers:  # The template ends an answer with the next turn's opening token.
+        ids = [tokenizer.encode(closer, add_special_tokens=False) for _, closer in closers]
+        compatibility.stop_ids = list(dict.fromkeys([*compatibility.stop_ids, *(x[0] for x in ids if len(x) == 1)]))
+    elif (end := _end_of_turn(tokenizer)) is not None and end not in student.own_stop_ids:
         if end not in compatibility.stop_ids:
             compatibility.stop_ids.append(end)
         compatibility.notes.append(
@@ -218,3 +247,15 @@ def _settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> N
             "model may never learn to write it, unless you use forward KL (`beta: 0`) and train its head (with LoRA, "
             "`lora_modules_to_save: [lm_head]`)."
         )
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The last token after an answer that is not white space, if it is one that the tokenizer has added."""
+    with suppress(RowError):
+        chat = Chat(
+            tokenizer, [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}], {}
+        )
+        ids = tokenizer.encode(chat.text.rpartition("Answer")[2].rstrip(), add_special_tokens=False)
+        if "Answer" in chat.text and ids and ids[-1] in tokenizer.added_tokens_decoder:
+            return ids[-1]
+    return None

@@ -1,6 +1,7 @@
 """Combinations of options that cannot work."""
 
 import os
+from pathlib import Path
 
 from transformers import PreTrainedModel
 
@@ -43,3 +44,12 @@ def refuse_unsupported(args: TokenArguments, teacher: str | PreTrainedModel | Te
     for message, applies in refusals.items():
         if applies:
             raise ValueError(message)
+
+
+def refuse_to_overwrite_teacher(output_dir: str, *names: str) -> None:
+    """`names` are the teacher's, and its base model's if it is an adapter."""
+    for name in names:
+        if name and Path(name).is_dir() and Path(output_dir).is_dir() and Path(name).samefile(output_dir):
+            raise ValueError(
+                f"`output_dir` is the teacher's folder {name}, which saving would overwrite. Choose another."
+            )

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .._compat import checkpoint_files
+from ..distributed import note
 from ..types import Row
-from .compatibility import find_file
+from .identity import LATER_KEYS
 
 VERSION = 1
 MANIFEST, HEAD, DESCRIPTION = "manifest.json", "head.safetensors", "teacher"
@@ -87,29 +87,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def teacher_fingerprint(name: str, kwargs: dict[str, Any]) -> dict[str, str]:
-    """What decides the teacher's outputs. Downloads no weights, and reads at most a sample of local ones."""
-    quantization = kwargs.get("quantization_config")
-    fingerprint = {
-        "dtype": str(kwargs.get("dtype", "auto")),
-        "quantization": json.dumps(quantization and quantization.to_diff_dict(), sort_keys=True, default=str),
-    }
-    config = find_file(name, "config.json", kwargs)
-    if config is None:  # Out of reach, as on a machine that was only given the cache.
-        return fingerprint | {"name": name}
-    weights = xxhash.xxh3_128(Path(config).read_bytes())
-    if not Path(name).is_dir():
-        weights.update(Path(config).parent.name.encode())  # The hub's commit.
-    for path in map(Path, checkpoint_files(name, kwargs) if Path(name).is_dir() else ()):
-        with path.open("rb") as file:
-            for offset in range(0, path.stat().st_size, max(1 << 16, path.stat().st_size // 256)):
-                file.seek(offset)
-                weights.update(file.read(1 << 16))
-    return fingerprint | {"name": name, "weights": weights.hexdigest()}
-
-
 def refuse_if_stale(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    skipped = {"name"} if "weights" in wanted and "weights" in stored else set()  # A teacher may be moved.
+    skipped = {key for key in LATER_KEYS if key not in stored}
+    if any(key in wanted and key in stored for key in ("weights", "content")):  # A teacher may be moved.
+        skipped.add("name")
+    elif "content" in wanted:
+        note(f"The teacher cache {folder} knows its adapter only by name. Rebuild it if that adapter has changed.")
     if changes := [
         f"{k}: {stored.get(k)} there, {v} here" for k, v in wanted.items() if k not in skipped and stored.get(k) != v
     ]:

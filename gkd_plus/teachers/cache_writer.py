@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
 from ..generation.sampling import Sampling, derived_seed
 from ..losses.single_pass import Projection
+from ..tally import broken_teacher_error
 from ..types import FILLER, LOGITS, Row
 from . import cache_format as disk
 from .cached import Split, sampling_fingerprint
@@ -54,6 +55,8 @@ class CacheWriter:
             if any_rank(bool(pending)):
                 tensors = self._shard(pending, split.sampling is not None, splits[0].sampling)
                 with together():
+                    if not tensors["hidden"].isfinite().all():
+                        raise broken_teacher_error("for a row that was to be cached")
                     if pending:
                         disk.write_tensors(self.folder / name, tensors)
         names = gathered(names)

@@ -21,6 +21,7 @@ from ..losses.rows import Squash
 from ..losses.single_pass import Projection
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher, to_device
 from . import cache_format as disk
+from .identity import teacher_fingerprint
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def open_manifest(folder: Path, teacher_name: str | None, kwargs: dict[str, Any]
     if not manifest["finished"]:
         raise ValueError(f"The teacher cache {folder} is unfinished. {disk.REBUILD} again: it resumes.")
     if teacher_name is not None:
-        disk.refuse_if_stale(folder, manifest["teacher"], disk.teacher_fingerprint(teacher_name, kwargs))
+        disk.refuse_if_stale(folder, manifest["teacher"], teacher_fingerprint(teacher_name, kwargs))
     return manifest
 
 

@@ -1,6 +1,5 @@
 """Checks a student against a teacher from their configs and tokenizers, before any weights load."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,12 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import cached_file
 
-from .._compat import HUB_KEYS
+from .adapters import find_adapter
+from .hub import find_file, hub_kwargs
+
+# Options of `from_pretrained` that a config also has, but that say how a model is loaded and not what it is.
+_LOADING = ("dtype", "quantization_config", "attn_implementation", "experts_implementation", "device_map", "config")
 
 
 @dataclass
@@ -40,39 +42,35 @@ class ModelInfo:
         return [i for i in ids if i is not None]
 
 
-def hub_kwargs(kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (kwargs or {}).items() if key in HUB_KEYS and value is not None}
-
-
-def find_file(name: str, filename: str, kwargs: dict[str, Any] | None) -> str | None:
-    try:
-        return cached_file(name, filename, **hub_kwargs(kwargs))
-    except (OSError, ValueError):
-        return None
-
-
 def describe(
     model: str | PreTrainedModel, kwargs: dict[str, Any] | None, tokenizer: PreTrainedTokenizerBase = None
 ) -> ModelInfo:
     """`model` is a name, a path or a loaded model, and `kwargs` are what it is loaded with."""
-    options = hub_kwargs(kwargs) | {"trust_remote_code": bool((kwargs or {}).get("trust_remote_code"))}
+    kwargs = {"trust_remote_code": False} | (kwargs or {})
+    name = model if isinstance(model, str) else model.config.name_or_path
+    homes = [(name, kwargs)] if name else []  # Where its files are looked for, in turn.
     if isinstance(model, str):
-        name = base = model
-        if not find_file(name, "config.json", kwargs) and (adapter := find_file(name, "adapter_config.json", kwargs)):
-            with open(adapter) as file:
-                base = json.load(file)["base_model_name_or_path"]
-        config = AutoConfig.from_pretrained(base, **options)
+        adapter = find_adapter(name, kwargs)
+        homes += [(adapter.base, adapter.base_kwargs)] if adapter else []
+        base, options = homes[-1]
+        config = AutoConfig.from_pretrained(base, **{key: x for key, x in options.items() if key not in _LOADING})
+        if adapter:
+            text = config.get_text_config(decoder=True)
+            text.vocab_size = adapter.vocab(text.vocab_size)
         generation = None
-        if home := next((n for n in (name, base) if find_file(n, "generation_config.json", kwargs)), None):
-            generation = GenerationConfig.from_pretrained(home, **hub_kwargs(kwargs))
+        if home := _first_with(homes, "generation_config.json"):
+            generation = GenerationConfig.from_pretrained(home[0], **hub_kwargs(home[1]))
     else:
         config, generation = model.config, getattr(model, "generation_config", None)
-        name = config.name_or_path
     # Without this look, transformers builds an empty tokenizer for a folder that has none.
-    files = ("tokenizer_config.json", "tokenizer.json")
-    if tokenizer is None and name and any(find_file(name, file, kwargs) for file in files):
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    if tokenizer is None and (home := _first_with(homes, "tokenizer_config.json", "tokenizer.json")):
+        trust = bool(kwargs["trust_remote_code"])
+        tokenizer = AutoTokenizer.from_pretrained(home[0], **hub_kwargs(home[1]), trust_remote_code=trust)
     return ModelInfo(name, config, generation or GenerationConfig.from_model_config(config), tokenizer)
+
+
+def _first_with(homes: list[tuple[str, dict[str, Any]]], *files: str) -> tuple[str, dict[str, Any]] | None:
+    return next((home for home in homes if any(find_file(home[0], file, home[1]) for file in files)), None)
 
 
 @dataclass

@@ -16,8 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -28,7 +31,9 @@ from trl.models import prepare_deepspeed
 from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
 from ..distributed import is_sharded, note, together, world_size
 from ..models.tying import is_tied
-from .compatibility import ModelInfo, find_file
+from . import adapters
+from .compatibility import ModelInfo
+from .hub import find_file
 
 
 def loading_kwargs(given: dict[str, Any] | str | None, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -73,7 +78,12 @@ def skeleton(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
 
 
 def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    multimodal = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
 
 
 def should_shard(
@@ -105,7 +115,7 @@ def should_shard(
         note("The teacher is quantized, so each rank holds all of it. Load it unquantized to shard it.")
         return False
     shard = args.teacher_sharding == "shard" or (args.teacher_sharding == "auto" and student_sharded)
-    if (shard or args.teacher_offload) and isinstance(teacher, str) and not find_file(teacher, "config.json", kwargs):
+    if (shard or args.teacher_offload) and isinstance(teacher, str) and find_file(teacher, adapters.CONFIG, kwargs):
         raise ValueError("An adapter cannot be loaded sharded. Merge it, or use `teacher_sharding='replicate'`.")
     return shard or args.teacher_offload
 
@@ -124,8 +134,9 @@ def load_teacher(
             if shard:
                 return _load_sharded(teacher, info, kwargs, offload, device).eval()
             with together():
-                placement = {"device_map": {"": "cpu" if offload else device}}
-                teacher = _auto_class(info.config).from_pretrained(teacher, **placement | kwargs)
+                kwargs = {"device_map": {"": "cpu" if offload else device}} | kwargs
+                load, adapter = _auto_class(info.config).from_pretrained, adapters.find_adapter(teacher, kwargs)
+                teacher = adapter.load(load, trainable=False) if adapter else load(teacher, **kwargs)
     elif any(hasattr(parameter, "ds_id") for parameter in teacher.parameters()):
         # Loaded under the student's ZeRO-3 settings: its shards are DeepSpeed's, and need DeepSpeed's hooks.
         return prepare_deepspeed(teacher, accelerator).module.eval()

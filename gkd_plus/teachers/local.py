@@ -1,5 +1,6 @@
 """A teacher that runs in the training job."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from .._compat import adapters_off
-from ..distributed import reshard
+from ..distributed import reshard, together
 from ..generation.sampling import Ids, Sampling, sample
 from ..losses.single_pass import Projection
 from ..models.replica import inference
 from ..models.scoring import Scorer
+from ..models.tying import without_peft
+from ..tally import broken_teacher_error
 from ..types import COMPLETIONS, LOGITS, STATES, WHOLE_LOGITS, Layout, Row, Scores, Teacher
 
 
@@ -71,9 +74,12 @@ class LocalTeacher(Teacher):
             return []
 
         try:
+            first_use = self.scorer.head is None
             with self._running():
                 self.scorer(self.network, self.layout.pack(rows), needs, keep)
             at_head, at_end = found
+            if first_use and at_head.logits is not None and at_head.logits.has_broken_head():
+                raise broken_teacher_error("in its head")  # Every rank has the same head.
             yield Scores(at_head.logits, at_end.values)
         finally:
             if not self.borrowed:
@@ -86,5 +92,16 @@ class LocalTeacher(Teacher):
         return replace(logits, weight=weight, bias=bias)
 
     def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
-        with self._running():
-            return sample(self.network, prompts, sampling, seed)
+        peaks: list[Tensor] = []
+
+        def watch(module: nn.Module, args: object, logits: Tensor) -> Tensor:
+            # Sampling goes on to its end, since the other ranks may need this one.
+            peaks.append(logits[:, -1].amax(-1).isfinite().all())
+            return logits.nan_to_num(0.0, neginf=-math.inf)
+
+        with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(watch):
+            completions = sample(self.network, prompts, sampling, seed)
+        with together():
+            if peaks and not torch.stack(peaks).all():
+                raise broken_teacher_error("while it samples")
+        return completions
