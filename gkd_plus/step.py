@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -84,6 +84,8 @@ class Step:
         with ExitStack() as stack:
             with self.stopwatch.timing("teacher"):
                 teacher = stack.enter_context(self.teacher.score(rows, self._needs()))
+            if teacher.logits is not None:
+                self.tally.watch_teacher(teacher.logits.has_broken_states())
             loss = self.student(model, packed, self._reads(), apply_terms).float()
         # FSDP's mixed precision rounds what a model returns, so the value is taken from before that.
         return sum((share.to(loss) for share in shares), loss - loss.detach())
@@ -91,6 +93,10 @@ class Step:
     def after_update(self) -> None:
         self.teacher.after_update(self.student.model)
         self.stopwatch.close_step()
+
+    def apart(self, terms: list[Term]) -> "Step":
+        """The same parts with other terms, and with logs of their own."""
+        return replace(self, terms=terms, tally=Tally(self.tally.device), stopwatch=Stopwatch())
 
     def _reads(self) -> frozenset[str]:
         if any(LOGITS in term.reads and len(term.reads) > 1 for term in self.terms):

@@ -21,6 +21,7 @@ class Tally:
         self.device = device or torch.device("cpu")
         self._own: dict[str, tuple[Tensor | float, Tensor | float]] = {}  # This rank's, since the last reduction.
         self._not_finite: Tensor | float = 0.0
+        self._broken_teacher: Tensor | float = 0.0
         self._settled: dict[str, tuple[float, float]] | None = None  # All ranks', since the last flush.
 
     def add(self, name: str, total: Tensor | float, count: Tensor | float = 1) -> None:
@@ -34,20 +35,22 @@ class Tally:
     def watch(self, loss: Tensor) -> None:
         self._not_finite = self._not_finite + self._detached(loss.isfinite().all().logical_not())
 
+    def watch_teacher(self, is_broken: Tensor) -> None:
+        self._broken_teacher = self._broken_teacher + self._detached(is_broken)
+
     def close_step(self, step: int) -> None:
         """Call this on all ranks before the update. An overflow of fp16 gradients is the scaler's business."""
-        if failed := self._settle():
+        if failed := self._settle(f"at step {step + 1}"):
             raise FloatingPointError(
-                f"The loss is not finite at step {step + 1} on {', '.join(f'rank {each}' for each in failed)}. "
-                "Training stopped before that update. If one model rules out (-inf) a token that the other allows, a "
-                "KL is infinite: use `jsd` or a skew KL. Otherwise look for fp16 activations that overflow (use bf16) "
-                "or a learning rate that is too high."
+                f"The loss is not finite at step {step + 1} on {failed}. Training stopped before that update. If one "
+                "model rules out (-inf) a token that the other allows, a KL is infinite: use `jsd` or a skew KL. "
+                "Otherwise look for fp16 activations that overflow (use bf16) or a learning rate that is too high."
             )
 
     def flush(self) -> dict[str, float]:
         """The means since the last flush. All ranks must call this."""
         if self._settled is None:
-            self._settle()
+            self._settle("in evaluation")
         settled, self._settled = self._settled or {}, None
         return {name: total / count for name, (total, count) in settled.items() if count}
 
@@ -59,16 +62,20 @@ class Tally:
         vector = torch.stack(parts) if parts else torch.zeros(0, device=self.device)
         return F.pad(vector, (start, size - start - len(parts)))
 
-    def _settle(self) -> list[int]:
-        """Sum over the ranks, and return those whose loss was not finite."""
-        own, not_finite, self._own, self._not_finite = self._own, self._not_finite, {}, 0.0
+    def _settle(self, when: str) -> str:
+        """Sum over the ranks, and name those whose loss was not finite."""
+        own, flags = self._own, [self._not_finite, self._broken_teacher]
+        self._own, self._not_finite, self._broken_teacher = {}, 0.0, 0.0
         values = [value for pair in own.values() for value in pair]
         fingerprint = zlib.crc32(repr(list(own)).encode()) >> 8  # Small enough to be exact in fp32.
-        about_rank = self._vector([not_finite, fingerprint], 2 * world_size(), start=2 * rank())
+        about_rank = self._vector([*flags, fingerprint], 3 * world_size(), start=3 * rank())
         vector = torch.cat([self._vector(values[:_ROOM], _ROOM), about_rank])
         read = (reduce(vector, "sum") if world_size() > 1 else vector).tolist()
+        not_finite, broken_teacher, fingerprints = (read[_ROOM + i :: 3] for i in range(3))
+        if any(broken_teacher):
+            raise broken_teacher_error(f"{when} on {_ranks(broken_teacher)}")
 
-        if len(set(read[_ROOM + 1 :: 2])) == 1 and len(values) <= _ROOM:
+        if len(set(fingerprints)) == 1 and len(values) <= _ROOM:
             sums = list(zip(own, read[0::2], read[1::2], strict=False))
         else:
             sums = gathered([(name, float(total), float(count)) for name, (total, count) in own.items()])
@@ -76,4 +83,15 @@ class Tally:
         for name, total, count in sums:
             before = self._settled.get(name, (0.0, 0.0))
             self._settled[name] = before[0] + total, before[1] + count
-        return [each for each, flag in enumerate(read[_ROOM::2]) if flag]
+        return _ranks(not_finite)
+
+
+def _ranks(flags: list[float]) -> str:
+    return ", ".join(f"rank {each}" for each, flag in enumerate(flags) if flag)
+
+
+def broken_teacher_error(where: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"The teacher's outputs are not finite {where}. The run has stopped, and nothing was trained on them. "
+        "Check the teacher's weights. If it runs in fp16, use bf16 or fp32."
+    )

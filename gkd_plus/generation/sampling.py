@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -14,6 +15,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from .._compat import shadowed
 from ..data.padding import padded_with_mask
 from ..distributed import any_rank, gathered, is_sharded
+from ..models.longrope import longrope_threshold
 from ..models.replica import inference
 from ..models.tying import without_peft
 from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
@@ -31,6 +33,8 @@ _PLAIN = {
     "forced_bos_token_id",
     "transformers_version",
 }
+_BLIND_TO_PADDING = {"top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "repetition_penalty"}
+_BLIND_TO_PADDING |= {"min_new_tokens", "suppress_tokens", "bos_token_id"}
 
 
 @dataclass(frozen=True)
@@ -93,20 +97,35 @@ def sample(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int) 
     If `model` is sharded, all ranks must call this. They may have different numbers of prompts, even none.
     """
     synced = is_sharded(model)
+    threshold = longrope_threshold(model.config) or math.inf
+    is_fast = sampling.custom is None and not sampling.extra_settings and can_decode(model)
     order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    # Padding would lie between a tuned prompt and the row's own, and PEFT would count it as positions.
-    size = 1 if is_prompt_tuned(model) and not model.config.is_encoder_decoder else sampling.batch_size
-    rounds = math.ceil(max(gathered([len(prompts)]) if synced else [len(prompts)]) / size)
-    fast = sampling.custom is None and not sampling.extra_settings and can_decode(model)
+    # Past longrope's threshold, the positions of a whole batch change, and `generate` computes its cache again.
+    long = [i for i in order if len(prompts[i]) + sampling.room(prompts[i]) > threshold]
+    rest = order[: len(order) - len(long)]
+    batches = _in_batches(rest, sampling.batch_size) if is_fast else _for_generate(model, rest, prompts, sampling)
     completions: Ids = [[] for _ in prompts]
     with inference(model):
-        for index in range(rounds):
-            rows = order[index * size : (index + 1) * size]
-            batch = [prompts[i] for i in rows] or [[0]]
-            drawn = (_decode if fast else _generate)(model, batch, sampling, seed + index, synced)
-            for i, completion in zip(rows, drawn, strict=False):
-                completions[i] = completion
+        for draw, groups in ((_decode if is_fast else _generate, batches), (_generate, [[i] for i in long])):
+            rounds = max(gathered([len(groups)])) if synced else len(groups)
+            for rows in groups + [[]] * (rounds - len(groups)):
+                drawn = draw(model, [prompts[i] for i in rows] or [[0]], sampling, seed, synced)
+                seed += 1
+                for i, completion in zip(rows, drawn, strict=False):
+                    completions[i] = completion
     return completions
+
+
+def _in_batches(rows: list[int], size: int) -> list[list[int]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _for_generate(model: PreTrainedModel, rows: list[int], prompts: Ids, sampling: Sampling) -> list[list[int]]:
+    """`generate` gives a batch one number of new tokens. Where it would also count padding, there is none."""
+    counts_padding = is_prompt_tuned(model) or not _BLIND_TO_PADDING.issuperset(sampling.extra_settings)
+    counts_padding &= not model.config.is_encoder_decoder
+    alike = groupby(rows, lambda i: len(prompts[i]) if counts_padding else sampling.room(prompts[i]))
+    return [batch for _, group in alike for batch in _in_batches(list(group), sampling.batch_size)]
 
 
 def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
@@ -169,6 +188,8 @@ def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: in
         if sampling.custom is not None:
             _, _, labels = sampling.custom(model, {"prompts": ids, "prompt_attention_mask": mask}, config)
             return [row[row >= 0].tolist() for row in labels]
+        if causal:  # A repetition penalty sees the padding, so that holds a token which the row has anyway.
+            ids = torch.where(mask.bool(), ids, ids[:, -1:])
         restrict = LogitsProcessorList([lambda _, scores: sampling.restrict(scores)])
         inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": restrict} | cache_for_generate(model)
         sequences = model.generate(**inputs, generation_config=config, synced_gpus=synced)

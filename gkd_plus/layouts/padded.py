@@ -20,9 +20,13 @@ class PaddedLayout:
     # No real token attends to padding on its right, and with no mask attention takes its causal fast path. Only a
     # model that must leave padding out of something else, such as its balancing loss, needs one.
     with_mask: bool = False
+    with_positions: bool = False  # They start again at the padding, which shows each row's length.
 
     def pack(self, rows: Sequence[Row]) -> Packed:
         ids, mask = padded_with_mask([row.input_ids for row in rows], self.pad_id, multiple=self.pad_to_multiple_of)
         inputs = {"input_ids": ids, "attention_mask": mask} if self.with_mask else {"input_ids": ids}
         width = ids.shape[1]
+        if self.with_positions:
+            lengths = [len(row.input_ids) for row in rows]
+            inputs["position_ids"] = torch.tensor([[*range(length), *range(width - length)] for length in lengths])
         return packed(rows, inputs, [predictors_from(i * width, row) for i, row in enumerate(rows)], width, self.device)

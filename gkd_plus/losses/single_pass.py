@@ -34,6 +34,16 @@ class Projection:
     def vocab(self) -> int:
         return self.hidden.shape[1] if self.weight is None else len(self.weight)
 
+    def has_broken_states(self) -> Tensor:
+        """Whether `hidden` has a NaN or an infinity. Logits may be -inf, but not all of a token's."""
+        values = self.hidden.amax(-1) if self.weight is None else self.hidden
+        return values.isfinite().all().logical_not()
+
+    def has_broken_head(self) -> bool:
+        """This waits for the device. A bias of -inf only rules a token out."""
+        extremes = [] if self.weight is None else list(self.weight.aminmax())
+        return not all(value.isfinite() for value in extremes + ([] if self.bias is None else [self.bias.amax()]))
+
     def prepared(self, vocab: int) -> "Projection":
         """Cut to the leading `vocab` columns, in the dtype that a linear layer would compute in here."""
         if self.weight is None:

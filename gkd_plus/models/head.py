@@ -126,6 +126,8 @@ def check_head(model: PreTrainedModel, device: torch.device, role: str) -> HeadR
 
 
 def _best_squash(config: PreTrainedConfig, raw: Tensor, logits: Tensor) -> Squash | None:
+    if logits.isnan().any():  # Nothing can be told from them, and the run is about to stop.
+        return Squash()
     factors = [value for name in _SCALES if (value := getattr(config, name, None))]
     caps = [value for name in _SOFTCAPS if (value := getattr(config, name, None))]
     # Models disagree on whether to multiply or divide by a field of one name, so the logits decide.
