@@ -27,7 +27,7 @@ def test_type_checkers_and_lazy_loading_know_the_same_names():
     "hook",
     "_get_dataloader _prepare_inputs _prepare_input _get_collator_with_removed_columns _prepare_dataset _save "
     "_prepare_for_training _save_checkpoint _save_rng_state _load_from_checkpoint _issue_warnings_after_load "
-    "_get_output_dir _get_num_items_in_batch".split(),
+    "_run_epoch _get_output_dir _get_num_items_in_batch".split(),
 )
 def test_the_protected_hooks_that_we_override_or_call_exist(hook):
     """An override of a hook that a library has renamed would silently never run."""

@@ -10,14 +10,14 @@ from jinja2 import Environment
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..evaluation.samples import read_samples
-from ..runs.checkpoints import last_whole_checkpoint
+from ..runs.integrity import last_finished_checkpoint
 
 _NOT_CURVES = ("step", "epoch", "time/", "train_", "total_", "share/", "num_")
 _MOST_POINTS = 400
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:
-    state = run if (run / TRAINER_STATE_NAME).is_file() else last_whole_checkpoint(run)
+    state = run if (run / TRAINER_STATE_NAME).is_file() else last_finished_checkpoint(run)
     if state is None:
         raise ValueError(f"{run} has no {TRAINER_STATE_NAME}. Give a run's `output_dir`, after `trainer.save_state()`.")
     history = json.loads((state / TRAINER_STATE_NAME).read_text())["log_history"]

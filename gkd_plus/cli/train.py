@@ -7,9 +7,9 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase
 
 from ..evaluation.samples import read_samples
 from ..evaluation.text import reference_scores
-from ..runs.checkpoints import checkpoint_to_resume
+from ..runs.integrity import checkpoint_to_resume
+from ..terminal import printable, table
 from .recipe import parse_recipe
-from .terminal import printable, table
 
 
 def train(job: str, argv: list[str] | None = None) -> None:

@@ -1,14 +1,12 @@
 """The loss over a whole evaluation set. It does not depend on the batch size or on the number of ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from ..distributed import any_rank, together
 from ..step import Step
-from ..stopwatch import Stopwatch
-from ..tally import Tally
 from ..types import Packed, Row, Scores, Stats, Term, count_targets
 from .sampler import EvaluationSampler
 
@@ -44,7 +42,7 @@ class LossEvaluation:
 
     def __init__(self, step: Step, sampler: EvaluationSampler | None) -> None:
         terms: list[Term] = [_Summed(term, f"{_PART}{index}") for index, term in enumerate(step.terms)]
-        self.step = replace(step, terms=terms, tally=Tally(step.tally.device), stopwatch=Stopwatch())
+        self.step = step.apart(terms)
         self.sampler = sampler
         self.has_run = False
         self._own: list[Tensor] = []  # What `loss` has returned for the current batch.

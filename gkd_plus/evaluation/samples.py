@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,7 @@ from ..losses.divergences import Divergence
 from ..losses.functional import IGNORE
 from ..losses.single_pass import single_pass_loss
 from ..step import Step
-from ..stopwatch import Stopwatch
-from ..types import FILLER, LOGITS, Packed, Row, Scores, Stats, count_targets
+from ..types import FILLER, LOGITS, Packed, Row, Scores, Seq2SeqRow, Stats, count_targets
 from .sampler import EvaluationSampler
 from .text import reference_scores, repetition
 
@@ -88,7 +87,7 @@ class SampleEvaluation:
         with together():
             self.judge.teacher.expect(sampled)
         term = _EachTokensDivergence(self.divergence)
-        replace(self.judge, terms=[term], stopwatch=Stopwatch()).loss(self.judge.student.model, sampled or [FILLER])
+        self.judge.apart([term]).loss(self.judge.student.model, sampled or [FILLER])
         values = iter(term.values)
         return [[next(values) for _ in row.supervised] for row in sampled]
 
@@ -104,7 +103,7 @@ class SampleEvaluation:
             if run is not None:
                 (run / FOLDER).mkdir(parents=True, exist_ok=True)
                 stored = {"format_version": VERSION, "name": name, "step": step, "rows": self.records}
-                (run / FOLDER / f"{name}-{step}.json").write_text(json.dumps(stored))
+                samples_path(run, name, step).write_text(json.dumps(stored))
         weighted: dict[str, list[tuple[float, float]]] = {}
         for scores in (record["scores"] for record in self.records):
             for key, value in scores.items():
@@ -113,9 +112,15 @@ class SampleEvaluation:
 
 
 def _last_answer(row: Row) -> list[int]:
+    if not isinstance(row, Seq2SeqRow) and row.input_ids == row.prompt:  # Its answers are to earlier turns.
+        return []
     end = max((i + 1 for i, label in enumerate(row.labels) if label != IGNORE), default=0)
     start = max((i + 1 for i in range(end) if row.labels[i] == IGNORE), default=0)
     return row.labels[start:end]
+
+
+def samples_path(run: Path, name: str, step: int) -> Path:
+    return run / FOLDER / f"{name}-{step}.json"
 
 
 def read_samples(run: Path) -> list[dict[str, Any]]:

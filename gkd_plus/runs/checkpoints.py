@@ -1,8 +1,8 @@
 """Checkpoints that survive a kill. They are Trainer's own, plus any hidden-state projections."""
 
-import json
-import shutil
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,54 +10,52 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import TrainOutput, sort_checkpoints
+from transformers.trainer_utils import TrainOutput
 
 from .._compat import saving_on_any_rank
-from ..distributed import gathered, note, reshard, together
+from ..distributed import full_shape, main_first, note, reshard, together
 from ..models.projections import PREFIX, load_projections, save_projections
+from .disk import naming_a_full_disk, refuse_unless_writable
+from .folder import RunFolder
+from .integrity import checkpoint_to_resume, checkpoints, damage, finished_step, missing_state
 from .machines import completed_for_deepspeed, save_on_each_machine_if_apart
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    """`SafeCheckpoints` makes the trainer's state the last thing that any rank writes."""
-    try:
-        json.loads((checkpoint / TRAINER_STATE_NAME).read_text())
-    except (OSError, ValueError):
-        return False
-    return True
-
-
-def checkpoints(folder: str | Path) -> list[Path]:
-    """Newest first."""
-    found = map(Path, reversed(sort_checkpoints(str(folder))))
-    return [path for path in found if path.name.removeprefix("checkpoint-").isdigit()]  # Not a user's renamed copy.
-
-
-def last_whole_checkpoint(folder: str | Path) -> Path | None:
-    return next(filter(_is_whole, checkpoints(folder)), None)
-
-
-def checkpoint_to_resume(folder: str | Path) -> Path | None:
-    """The last checkpoint that is whole on every machine, or None if there is none on any. All ranks must call this."""
-    found = gathered([[path.name for path in checkpoints(folder) if _is_whole(path)]])
-    common = [name for name in found[0] if all(name in names for names in found)]
-    if any(found) and not common:
-        raise ValueError(
-            f"No checkpoint in {folder} is whole on every machine. Copy the machines' checkpoint folders into one "
-            "another, or leave `resume_from_checkpoint` out to start afresh."
-        )
-    return Path(folder, common[0]) if common else None
+from .record import run_settings, warn_of_changes, write_record
 
 
 class SafeCheckpoints(Trainer):
     """It goes before another `Trainer` in a class's bases."""
 
+    _read_from: Sequence[str] = ()  # The names of the models that the run has loaded.
+    _folder: RunFolder | None = None
+    _finished_already = False
+
+    @property
+    def _run_folder(self) -> RunFolder:
+        if self._folder is None or self._folder.path != Path(self.args.output_dir):
+            self._folder = RunFolder(Path(self.args.output_dir))
+        return self._folder
+
+    @cached_property
+    def _run_settings(self) -> dict[str, str]:
+        return run_settings(self.args, self.train_dataset) | self._teacher_settings()
+
+    def _teacher_settings(self) -> dict[str, str]:
+        return {}
+
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        with together():
+            if self.args.should_save:
+                size = sum(full_shape(p).numel() * p.element_size() for p in trained)
+                refuse_unless_writable(Path(self.args.output_dir), size)
         save_on_each_machine_if_apart(self.args, self.accelerator)
         checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
-        if resume_from_checkpoint is True:
-            with together():
-                self._set_aside_broken_checkpoints()
+        self.__dict__.pop("_run_settings", None)
+        # Worked out now, before a callback has scheduled any option, and only on a rank that will use them.
+        if self.args.should_save and (checkpoint or self.args.save_strategy != "no"):
+            settings = self._run_settings
+            if checkpoint:
+                warn_of_changes(Path(checkpoint), settings)
         return super().train(checkpoint, *args, **kwargs)
 
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
@@ -65,41 +63,80 @@ class SafeCheckpoints(Trainer):
             return None
         found = checkpoint_to_resume(self.args.output_dir) if wanted is True else Path(wanted)
         with together():
-            if found is None or not _is_whole(found):
+            if wanted is True and self.args.should_save:
+                self._name_skipped_checkpoints(found)
+            reason = "there is none" if found is None else damage(found)
+            if found is None or reason:
                 raise ValueError(
-                    f"There is no whole checkpoint at {found or self.args.output_dir}. `resume_from_checkpoint=True` "
-                    "takes the last whole one in `output_dir`, if there is any. Leave the option out to start afresh."
+                    f"There is no whole checkpoint at {found or self.args.output_dir}: {reason}. "
+                    "`resume_from_checkpoint=True` takes the last whole one in `output_dir`, if there is any. "
+                    "Leave the option out to start afresh."
                 )
+        if missing := missing_state(found):
+            note(f"{found} lacks {missing}. The run goes on from its weights, and what those files held starts afresh.")
         return str(found)
+
+    def _name_skipped_checkpoints(self, chosen: Path | None) -> None:
+        """One that was never finished is renamed, or `save_total_limit` could keep it in place of a whole one."""
+        skipping = True
+        for path in checkpoints(self.args.output_dir):
+            skipping &= path != chosen
+            if finished_step(path) is None:
+                aside = path
+                while aside.exists():
+                    aside = aside.with_name(f"unfinished-{aside.name}")
+                note(f"{path} was not saved to the end. It is now {aside.name}, and can be deleted.")
+                path.rename(aside)
+            elif skipping:
+                lacks = f"it lacks {missing_state(path)}" if missing_state(path) else "another machine lacks it"
+                note(f"{path} is skipped, since {damage(path) or lacks}.")
 
     def _prepare_for_training(
         self, max_steps: int, loader: DataLoader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, DataLoader]:
-        apart = resume_from_checkpoint and self.is_deepspeed_enabled and self.args.save_on_each_node
-        with completed_for_deepspeed(Path(str(resume_from_checkpoint))) if apart else nullcontext():
-            return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
+        apart = checkpoint is not None and self.is_deepspeed_enabled and self.args.save_on_each_node
+        with completed_for_deepspeed(checkpoint) if apart and checkpoint else nullcontext():
+            prepared = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        step = None if checkpoint is None else finished_step(checkpoint)
+        self._finished_already = step is not None and step >= max_steps
+        if self._finished_already:
+            note(f"{checkpoint} has made all {max_steps:,} steps, so there is nothing left to train.")
+        main_first(lambda: self._claim_folder(checkpoint, step) if self.args.should_save else None)
+        return prepared
+
+    def _claim_folder(self, checkpoint: Path | None, step: int | None) -> None:
+        folder = self._run_folder
+        resumes_here = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
+        if resumes_here and self._finished_already:
+            return
+        names = [
+            *self._read_from,
+            getattr(self.model, "name_or_path", None),
+            getattr(self.args, "chat_template_path", None),
+        ]
+        folder.claim(step if resumes_here else None, [Path(name) for name in names if name])
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._finished_already:  # Trainer looks at the count of steps only after it has made one.
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        with saving_on_any_rank(self.model):
+        with saving_on_any_rank(self.model), naming_a_full_disk(output_dir or self.args.output_dir):
             super()._save(output_dir, state_dict)
-
-    def _set_aside_broken_checkpoints(self) -> None:
-        """Otherwise `save_total_limit` could keep a broken one in place of a whole one."""
-        for path in checkpoints(self.args.output_dir) if self.args.should_save else ():
-            if not _is_whole(path):
-                aside = path.with_name(f"unfinished-{path.name}")
-                note(f"{path} was not saved to the end. It is now {aside.name}, and can be deleted.")
-                shutil.rmtree(aside, ignore_errors=True)
-                path.rename(aside)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        with together():
-            if self.args.should_save:  # In case an earlier run's checkpoint is being overwritten.
-                (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
-        reshard(self.model)
-        save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
-        super()._save_checkpoint(model, trial)
+        with naming_a_full_disk(folder):
+            with together():
+                if self.args.should_save:
+                    (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)  # In case this step is saved a second time.
+                    write_record(folder, self._run_settings)
+            reshard(self.model)
+            save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
+            super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:
         # This is each rank's last write. Rank 0 goes on to the state and to deleting old checkpoints, so it waits here.

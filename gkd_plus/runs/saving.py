@@ -11,6 +11,7 @@ from ..distributed import is_sharded, reshard, together
 from ..models.replica import replica
 from ..models.tying import merged
 from .checkpoints import SafeCheckpoints
+from .disk import naming_a_full_disk
 from .machines import whole_state
 
 
@@ -38,7 +39,7 @@ class StudentSaving(SafeCheckpoints):
             whole = replica(model, writable=True)
             with together():
                 if write:
-                    with saving_on_any_rank(whole):
+                    with saving_on_any_rank(whole), naming_a_full_disk(folder):
                         merged(whole).save_pretrained(Path(folder, "merged"))
                     self.processing_class.save_pretrained(Path(folder, "merged"))
         self.accelerator.wait_for_everyone()

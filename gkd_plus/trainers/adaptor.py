@@ -18,8 +18,10 @@ from ..models.projections import PREFIX, attach_projections, join_optimizer
 from ..models.replica import inference
 from ..runs.checkpoints import SafeCheckpoints
 from ..runs.guard import guarded
+from ..runs.record import loaded_teacher_settings
 from ..setup.launch import refuse_data_parallel, student_is_sharded
 from ..setup.options import DivergenceOptions, HiddenOptions, check_range, option, upgraded
+from ..setup.refusals import refuse_to_overwrite_teacher
 from ..tally import Tally
 from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms
 
@@ -117,6 +119,7 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
     ) -> None:
         args = upgraded(args, AdaptorConfig)
         refuse_data_parallel(args)
+        refuse_to_overwrite_teacher(args.output_dir, getattr(teacher_model, "name_or_path", ""))
         if student_is_sharded(args):
             raise ValueError("AdaptorTrainer does not support a sharded student. Launch it with DDP.")
         if args.saves_per_epoch and not hasattr(train_dataset, "__len__"):
@@ -136,6 +139,9 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
         if train_dataset is not None:
             with together():
                 self._dry_run()
+
+    def _teacher_settings(self) -> dict[str, str]:
+        return loaded_teacher_settings(self.teacher_model)
 
     def _dry_run(self) -> None:
         """Find the widths to project between, and any mistake in the adaptors, before training starts."""

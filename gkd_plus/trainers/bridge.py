@@ -1,6 +1,7 @@
 """The one class that hands `Trainer`'s hooks to a `Step`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
 from itertools import islice
@@ -24,16 +25,19 @@ from ..data.prepare import Rows, is_prepared
 from ..distributed import gather_rows, reshard, together, world_size
 from ..evaluation.loss import LossEvaluation
 from ..evaluation.sampler import EvaluationSampler
-from ..evaluation.samples import SampleEvaluation
+from ..evaluation.samples import SampleEvaluation, samples_path
 from ..layouts.collated import media_keys, refuse_to_sample_media
+from ..models.dropout import no_dropout_in_config
 from ..models.projections import join_optimizer
 from ..models.tying import without_peft
 from ..runs.guard import guarded
+from ..runs.record import loaded_teacher_settings, named_teacher_settings
 from ..runs.saving import StudentSaving
 from ..setup.parts import Parts, Schedule
 from ..setup.sampling import generation_kwargs
 from ..step import Step, Window
 from ..teachers.cached import CachedTeacher, splits_of
+from ..teachers.identity import teacher_fingerprint
 from ..types import Row, count_targets
 
 P = ParamSpec("P")
@@ -108,11 +112,21 @@ class Bridge(StudentSaving):
             self.lmbda, self.seq_kd = plan.generation.lmbda if plan.has_teacher else 0.0, plan.generation.seq_kd
             self.temperature, self.generation_kwargs = plan.generation.temperature, generation_kwargs(plan)
             self.generation_config = parts.sampling.config
+        self._read_from = [info.name for info in (plan.student, plan.teacher) if info is not None]
         join_optimizer(self.model, self.optimizer)
         self.add_callback(_AfterUpdate(parts.step))
         if isinstance(parts.teacher, CachedTeacher):
             sampling = parts.sampling if self.seq_kd else None
             parts.teacher.require(splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling))
+
+    @_hook
+    def _teacher_settings(self) -> dict[str, str]:
+        parts = self.distillation_parts
+        if isinstance(parts.teacher, CachedTeacher):
+            return named_teacher_settings(parts.teacher.manifest["teacher"])
+        if isinstance(parts.plan.teacher_source, str):
+            return named_teacher_settings(teacher_fingerprint(parts.plan.teacher_source, parts.plan.teacher_kwargs))
+        return loaded_teacher_settings(self.teacher_model)
 
     # Rows
 
@@ -184,10 +198,11 @@ class Bridge(StudentSaving):
         self, model: nn.Module, inputs: Tensors, num_items_in_batch: Tensor | int | None = None
     ) -> Tensor:
         step, inherited = self.distillation_step, super().training_step
+        still = getattr(self.args, "disable_dropout", False) and self.distillation_parts.plan.generation is not None
         only_fillers = isinstance(inputs, Batch) and {row.source for row in inputs.rows} == {"filler"}
 
         def timed() -> Tensor:
-            with step.stopwatch.timing("student"):
+            with step.stopwatch.timing("student"), no_dropout_in_config(self.model.config) if still else nullcontext():
                 loss = inherited(model, inputs, num_items_in_batch)
             return loss.nan_to_num(0.0) if only_fillers else loss  # A subclass's mean over no targets is NaN.
 
@@ -260,6 +275,8 @@ class Bridge(StudentSaving):
         means = evaluation.loss.finish()
         if evaluation.samples is not None:
             folder = Path(self.args.output_dir) if self.args.should_save else None
+            if folder is not None and metric_key_prefix.startswith("eval"):
+                self._run_folder.before_writing(samples_path(folder, metric_key_prefix, self.state.global_step))
             measures = evaluation.samples.finish(metric_key_prefix, self.state.global_step, folder)
             means |= {f"sample_{name}": value for name, value in measures.items()}
         # Trainer's own is a mean of batch means. Ours is missing only if a subclass has replaced `prediction_step`.

@@ -27,6 +27,7 @@ from ..data.prepare import Rows
 from ..distributed import together, world_size
 from ..runs.checkpoints import SafeCheckpoints
 from ..runs.guard import guarded
+from ..runs.record import loaded_teacher_settings
 from ..setup.launch import refuse_data_parallel, student_is_sharded
 from ..setup.options import (
     DivergenceOptions,
@@ -37,6 +38,7 @@ from ..setup.options import (
     option,
     upgraded,
 )
+from ..setup.refusals import refuse_to_overwrite_teacher
 from ..tally import Tally
 from ..teachers.loading import loading_kwargs
 from ..terms.contrastive import DistilledContrastiveLoss
@@ -83,6 +85,10 @@ def _load(
     if args.max_length is not None:
         model.max_seq_length = min(args.max_length, model.max_seq_length or args.max_length)
     return model.to(args.device)
+
+
+def _name_of(model: SentenceTransformer | None) -> str:
+    return getattr(getattr(getattr(model, "transformers_model", None), "config", None), "name_or_path", "")
 
 
 def _shape_student(model: SentenceTransformer, args: EmbeddingConfig) -> None:
@@ -150,6 +156,8 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
             raise ValueError(
                 "There is nothing to optimise. Raise `ce_weight`, or give a teacher and a `distill_weight`."
             )
+        names = [str(each) if isinstance(each, str | Path) else _name_of(each) for each in (model, teacher)]
+        refuse_to_overwrite_teacher(args.output_dir, names[1])
         columns = checked_columns(args.dataset_columns, PAIR_COLUMNS)
         train_dataset = prepare_pairs(train_dataset, "train", columns)
         eval_dataset = prepare_pairs(eval_dataset, "eval", columns)
@@ -171,6 +179,10 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
         loss, collator = DistilledContrastiveLoss(model, args, self.teacher_model), _PairCollator(model.preprocess)
         super().__init__(model, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
         self.loss_is_scaled_for_ga, self._tally = False, Tally(args.device)
+        self._read_from = names
+
+    def _teacher_settings(self) -> dict[str, str]:
+        return loaded_teacher_settings(self.teacher_model)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         return guarded(self, self._tally, partial(super().training_step, *args, **kwargs))
