@@ -23,6 +23,7 @@ MODELS = {
     "Qwen/Qwen2.5-32B-Instruct": "tied_teacher",
     "HuggingFaceTB/SmolLM2-135M": "student",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "teacher",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "tied_teacher",
     "google/flan-t5-small": "t5_deep",
     "sentence-transformers/all-MiniLM-L6-v2": "bert_teacher",
 }
@@ -46,6 +47,9 @@ def workplace(zoo, tmp_path, monkeypatch):
             shutil.copytree(zoo / folder, tmp_path / name)
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     tiny.chats(8).to_parquet(tmp_path / "trl-lib/Capybara/train.parquet")
+    for name in ("train", "test"):
+        path = tmp_path / f"recipes/data/sums_{name}.jsonl"
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:16]))
     rows = Dataset.from_list([{"context": f"{q} {a}", "question": q, "answer": a} for q, a in tiny.pairs(16)])
     for split in ("train", "test"):
         rows.to_json(tmp_path / f"data/{split}.jsonl")
@@ -80,7 +84,7 @@ def test_commands_run(page, workplace):
         elif line.startswith("make "):
             assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
         elif (words := own_command(line)) and words != ["check"]:  # `tests/cli/test_check.py` runs that.
-            shorter = [] if words[0] in ("shrink", "report") else ["--max_steps=1"]
+            shorter = [] if words[0] in ("shrink", "report", "init", "copy") else ["--max_steps=1"]
             run(words + shorter + ["--max_new_tokens=4"] * bool(shorter and words[0] not in ("embedding", "sft")))
 
 

@@ -7,7 +7,7 @@ import trl
 from accelerate import PartialState
 from trl import get_peft_config, get_quantization_config
 
-from ..setup.options import option
+from ..setup.options import EVAL_METRICS, option
 
 __all__ = ["ModelConfig", "ScriptArguments", "get_kbit_device_map", "get_peft_config", "get_quantization_config"]
 
@@ -33,3 +33,11 @@ class ScriptArguments(trl.ScriptArguments):
 def get_kbit_device_map() -> dict[str, int] | None:
     """The device map that puts a quantized model on this rank's accelerator."""
     return {"": PartialState().local_process_index} if torch.accelerator.is_available() else None
+
+
+@dataclass
+class SampleArguments:
+    """For the `sft` job, whose trainer never samples. The command measures the saved student instead."""
+
+    eval_metrics: list[str] | None = option(None, EVAL_METRICS)
+    max_new_tokens: int = option(128, "The most tokens in a sample.")

@@ -1,6 +1,5 @@
 """`gkd-plus cache`. It loads the teacher alone."""
 
-from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -8,15 +7,9 @@ from accelerate.utils import GradientAccumulationPlugin
 from datasets import Dataset
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from .._compat import tokenized_by_trl
 from ..data.collator import RowCollator, RowReader
-from ..data.dialect import training_template
-from ..data.prepare import check_vocabulary, named_splits
-from ..data.trl_pipeline import prepared_for_sft
-from ..data.trl_rows import to_trl_format
 from ..distributed import rank
 from ..setup.models import load_local_teacher
-from ..setup.options import checked_columns
 from ..setup.plan import Plan
 from ..setup.sampling import sampling_of
 from ..teachers import cache_format
@@ -24,6 +17,7 @@ from ..teachers.cache_writer import CacheWriter
 from ..teachers.cached import Split, splits_of
 from ..teachers.identity import teacher_fingerprint
 from .recipe import Recipe
+from .sft_rows import sft_rows
 
 
 def cache(recipe: Recipe) -> None:
@@ -38,13 +32,9 @@ def cache(recipe: Recipe) -> None:
     folder, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
     plan = recipe.plan()
     splits = (_sft_splits if recipe.job == "sft" else _splits)(plan, training, held_out)
-    accelerator = Accelerator(
-        mixed_precision=args.mixed_precision,
-        deepspeed_plugin=args.deepspeed_plugin,
-        gradient_accumulation_plugin=GradientAccumulationPlugin(
-            num_steps=1
-        ),  # A launcher's `auto` is for Trainer alone.
-    )
+    one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
+    precision = {"mixed_precision": args.mixed_precision, "deepspeed_plugin": args.deepspeed_plugin}
+    accelerator = Accelerator(gradient_accumulation_plugin=one_batch, **precision)
     fingerprint = teacher_fingerprint(args.teacher_model_name_or_path, plan.teacher_kwargs)
     writer = CacheWriter(folder, load_local_teacher(plan, accelerator), args.per_device_eval_batch_size, args.seed)
     assert plan.teacher is not None
@@ -64,22 +54,6 @@ def _splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Spl
 
 
 def _sft_splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:
-    """The rows that TRL's pipeline makes."""
-    args, tokenizer, compatibility = plan.args, plan.student.tokenizer, plan.compatibility
-    training = to_trl_format(training, "train", checked_columns(args.dataset_columns), args.dataset_text_field)
-    only_completions = args.completion_only_loss
-    if only_completions is None:
-        only_completions = {"prompt", "completion"} <= set(training[0])
-    template = training_template(tokenizer) if args.assistant_only_loss else None
-    trls = partial(
-        tokenized_by_trl, tokenizer=tokenizer, template=template, only_completions=only_completions, args=args
-    )
-    tokenized = {}
-    for name, data in named_splits(training, held_out):
-        if not (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
-            packing = args.packing if name == "train" or args.eval_packing is None else args.eval_packing
-            data = prepared_for_sft(data, name, tokenizer, template, args, packing, trls)
-        check_vocabulary(data, name, tokenizer, compatibility.vocab, compatibility.student_only)
-        tokenized[name] = data
+    tokenized = sft_rows(plan, training, held_out)
     reader = RowReader(DataCollatorForLanguageModeling(plan.batches.pad_id), plan.batches)
     return splits_of(tokenized["train"], tokenized.get("eval"), reader, None)

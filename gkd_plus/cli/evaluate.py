@@ -1,45 +1,73 @@
 """`gkd-plus eval`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
 
-from ..terminal import table
+from ..data.prepare import Rows
+from ..report.results import read_run
+from ..report.summary import summary
+from ..setup.metric_checks import check_own_metrics
+from ..setup.options import upgraded
 from ..trainers.bridge import Bridge
+from ..trainers.gkd import GKDConfig, GKDTrainer
 from .recipe import Recipe
 
 
+class _Judge(GKDTrainer):
+    """It only evaluates, so it can do without a teacher."""
+
+    needs_teacher = False
+
+
 def evaluate(recipe: Recipe, student: str | None) -> None:
-    """The base, the saved student and the teacher, each on its own samples."""
-    args, student = recipe.args, student or recipe.args.output_dir
+    """The base, the saved student and any teacher, each on its own samples."""
+    student = student or recipe.args.output_dir
     if Path(student).is_dir() and not any(Path(student).glob("*config.json")):
         raise ValueError(f"There is no saved model in {student}. Train first, or point `--student` at one.")
     _, held_out = recipe.datasets()
     if held_out is None:
-        raise ValueError("There is no evaluation data. Set `eval_dataset_name`.")
-    args.eval_generate, args.teacher_cache_dir, args.hidden_weight, args.use_vllm = True, None, 0.0, False
-    args.lmbda, args.distill_weight = 1.0, args.distill_weight or 1.0  # Rows then need no answers.
-    if recipe.job == "seq2seq" and not args.teacher_model_name_or_path:
-        args.lmbda = 0.0
-    base = recipe.trainer(held_out, held_out, peft_config=recipe.peft_config_if_quantized())
-    teacher, results = base.teacher_model, {"base": _sample_metrics(base, "base")}
-    if teacher is not None:
-        results["teacher"] = _teachers_sample_metrics(base)
-        args.teacher_model_init_kwargs = None
-    tokenizer = base.processing_class
+        raise ValueError("There is no evaluation data. Set `eval_dataset_name` or `test_split_size`.")
+    results = measure_models(recipe, student, held_out)
+    if recipe.args.should_save:
+        folder = Path(recipe.args.output_dir)
+        (folder / "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
+        print(summary(read_run(folder, afterwards=True)))
+
+
+def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, dict[str, float]]:
+    """Writes each model's samples to the run's folder, and returns its means."""
+    recipe = _for_sampling(recipe)
+    plan, kind = recipe.plan(quiet=True, needs_teacher=False), _Judge if recipe.job == "gkd" else None
+    rows = plan.prepare(held_out, "eval")
+    check_own_metrics(plan, rows)
+    base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
+    results = {"base": _sample_metrics(base, "base")}
+    teachers = {} if base.teacher_model is None else {"teacher": teachers_sample_metrics(base)}
+    recipe.args.teacher_model_init_kwargs = None
+    loaded = {"teacher_model": base.teacher_model, "processing_class": base.processing_class}
+    known = base.distillation_parts.teacher_samples
     del base
-    trained = recipe.trainer(
-        held_out, held_out, model=student, teacher_model=teacher, processing_class=tokenizer, peft_config=None
-    )
-    results["student"] = _sample_metrics(trained, "student")
-    if trained.is_world_process_zero():
-        results = {name: results[name] for name in ("base", "student", "teacher") if name in results}
-        Path(args.output_dir, "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
-        print(table(results))
+    trained = recipe.trainer(rows, rows, kind, model=student, peft_config=None, **loaded)
+    trained.distillation_parts.teacher_samples |= known
+    return results | {"student": _sample_metrics(trained, "student")} | teachers
 
 
-def _teachers_sample_metrics(trainer: Bridge) -> dict[str, float]:
+def _for_sampling(recipe: Recipe) -> Recipe:
+    if recipe.samples is not None:  # SFT's trainer never samples, so GKD's evaluates its student.
+        args = upgraded(recipe.args, GKDConfig)
+        args.eval_metrics, args.max_new_tokens = recipe.samples.eval_metrics, recipe.samples.max_new_tokens
+        args.packing, args.eval_packing, args.loss_type, args.label_smoothing_factor = False, None, "nll", 0.0
+        recipe = replace(recipe, job="gkd", args=args, samples=None)
+    args = recipe.args
+    args.eval_generate, args.teacher_cache_dir, args.hidden_weight, args.use_vllm = True, None, 0.0, False
+    args.seq_kd, args.distill_weight, args.metric_for_best_model = False, args.distill_weight or 1.0, None
+    return recipe
+
+
+def teachers_sample_metrics(trainer: Bridge) -> dict[str, float]:
     sampler = trainer.distillation_parts.evaluation_sampler()
     assert sampler is not None
     samples = trainer.distillation_parts.sample_evaluation(sampler, "teacher")

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from .._compat import use_one_gpu
-from ..data.prepare import FEATURES, is_prepared, tokenized
+from ..data.prepare import FEATURES, Rows, is_prepared, named_splits, tokenized
 from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
 from ..setup.plan import Plan
@@ -19,6 +19,7 @@ from ..terminal import printable, table
 from .arguments import get_peft_config
 from .memory import Work, estimate, measure
 from .recipe import Recipe
+from .sft_rows import sft_rows
 
 
 def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
@@ -30,17 +31,29 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     print(f"Compatible, over {plan.compatibility.vocab:,} tokens. Stop ids: {plan.compatibility.stop_ids}.")
     for message in plan.compatibility.notes:
         print(f"  {printable(message)}")
+    recipe.check_metrics(plan, held_out)
+    splits = {name: _opening(dataset, name) for name, dataset in named_splits(training, held_out)}
+    if recipe.job == "sft":
+        splits = sft_rows(plan, splits["train"], splits.get("eval"))
     longest = 0
-    for split, dataset in (("train", training), ("eval", held_out)):
-        if dataset is not None:
-            if not isinstance(dataset, Dataset):
-                print(f"\nThe {split} set is a stream. Only its first {STREAM_ROWS:,} rows are checked.")
-                dataset = Dataset.from_list(list(dataset.take(STREAM_ROWS)))
-            longest = max(longest, _show_split(plan, dataset, split, rows if split == "train" else 0))
+    for split, dataset in splits.items():
+        if recipe.job == "sft":
+            print(f"\n{split} set: {len(dataset):,} {'packed ' * ('seq_lengths' in dataset.column_names)}rows.")
+        else:
+            dataset = _show_findings(plan, dataset, split)
+        longest = max(longest, _show_rows(plan, dataset, rows if split == "train" else 0))
     _show_memory(recipe, plan, ranks, longest)
 
 
-def _show_split(plan: Plan, dataset: Dataset, split: str, rows: int) -> int:
+def _opening(dataset: Rows, split: str) -> Dataset:
+    if isinstance(dataset, Dataset):
+        return dataset
+    print(f"\nThe {split} set is a stream. Only its first {STREAM_ROWS:,} rows are checked.")
+    return Dataset.from_list(list(dataset.take(STREAM_ROWS)))
+
+
+def _show_findings(plan: Plan, dataset: Dataset, split: str) -> Dataset:
+    """Returns the tokenized rows that would be trained on."""
     encoder = plan.encoder(training=split == "train")
     prepared = dataset if is_prepared(dataset) else tokenized(dataset, encoder, split, plan.args.dataset_num_proc)
     summary = summarized(prepared, split)
@@ -48,18 +61,23 @@ def _show_split(plan: Plan, dataset: Dataset, split: str, rows: int) -> int:
     prepared = prepared.select_columns(list(FEATURES))
     if summary.dropped:
         prepared = prepared.filter(len, input_columns="input_ids")
-    formats: Counter[str] = Counter()
-    lengths: dict[str, list] = {"row": [], "prompt": [], "supervised": []}
+    formats = Counter(
+        name for part in prepared.with_format("arrow").iter(10_000) for name in part["format"].to_pylist()
+    )
+    print(f"\n{split} set. Format: {', '.join(f'{name} ({count:,} rows)' for name, count in formats.most_common())}")
+    print(printable("\n".join([summary.counts, *summary.findings.messages(split)])))
+    return prepared
+
+
+def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
+    """Returns the most tokens in a row."""
+    lengths: dict[str, list] = defaultdict(list)
     for part in prepared.with_format("arrow").iter(10_000):
-        formats.update(part["format"].to_pylist())
         lengths["row"].append(pc.list_value_length(part["input_ids"]).to_numpy())
-        lengths["prompt"].append(pc.list_value_length(part["prompt_ids"]).to_numpy())
+        if "prompt_ids" in part.column_names:
+            lengths["prompt"].append(pc.list_value_length(part["prompt_ids"]).to_numpy())
         owners = pc.list_parent_indices(part["labels"]).to_numpy()[pc.list_flatten(part["labels"]).to_numpy() != IGNORE]
         lengths["supervised"].append(np.bincount(owners, minlength=len(part)))
-    print(f"\n{split} set. Format: {', '.join(f'{name} ({count:,} rows)' for name, count in formats.most_common())}")
-    print(summary.counts)
-    for message in summary.findings.messages(split):
-        print(printable(message))
     joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
     points = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))
@@ -82,8 +100,10 @@ def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
     args = plan.args
     student = measure(plan.student.config, plan.student_kwargs, get_peft_config(recipe.model))
     teacher = measure(plan.teacher.config, plan.teacher_kwargs) if plan.teacher and not args.teacher_cache_dir else None
-    length = min(longest + args.max_new_tokens * plan.generates, plan.encoder(True).budget.length)
-    window = min(args.per_device_train_batch_size * args.gradient_accumulation_steps, args.generation_batch_size)
+    length, window = longest, args.per_device_train_batch_size * args.gradient_accumulation_steps
+    if plan.generation is not None:
+        length = min(longest + plan.generation.max_new_tokens * plan.generates, plan.encoder(True).budget.length)
+        window = min(window, plan.generation.generation_batch_size)
     tokens = args.per_device_train_batch_size * length
     sampled = window * length * plan.generates
     work = Work(tokens, sampled, args.activation_checkpointing, args.gradient_accumulation_steps > 1)

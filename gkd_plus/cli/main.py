@@ -5,7 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+from .. import __version__
+from ..report.page import write_report
 from ..terminal import printable
+from .help import job_help, refuse_mistyped_flags
+from .shipped import copy
 
 _TRAINING = {
     "gkd": "distil a causal language model, on-policy or off",
@@ -14,15 +18,23 @@ _TRAINING = {
     "embedding": "train or distil an embedding model",
 }
 _ON_RECIPES = {
-    "inspect": ("show what a recipe would train on, without loading weights", ("gkd", "seq2seq")),
+    "inspect": ("show what a recipe would train on, without loading weights", ("gkd", "sft", "seq2seq")),
     "cache": ("store the teacher's outputs for off-policy training", ("gkd", "sft", "seq2seq")),
-    "eval": ("compare a saved student with its base and its teacher", ("gkd", "seq2seq")),
+    "eval": ("compare a saved student with its base and any teacher", ("gkd", "sft", "seq2seq")),
 }
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gkd-plus", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gkd-plus {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    text = "write a recipe that suits this machine, two models and a file of prompts"
+    init = commands.add_parser("init", help=text, description=text, allow_abbrev=False)
+    init.add_argument("--student", required=True, help="a hub id or a folder")
+    init.add_argument("--teacher", required=True, help="a larger model with the same tokenizer")
+    init.add_argument("--data", required=True, help="a JSONL, JSON, CSV or Parquet file, a folder or a hub id")
+    init.add_argument("--dataset_columns", help='your own column names, such as \'{"question": "query"}\'')
+    init.add_argument("--output", type=Path, default=Path("recipe.yaml"), help="default: recipe.yaml")
     for name, text in _TRAINING.items():
         commands.add_parser(name, help=text, add_help=False)
     tools = {}
@@ -38,9 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     shrink.add_argument("output_dir")
     shrink.add_argument("--layers", required=True, help="a count such as 2, or a list from 0 such as 0,3,5")
     shrink.add_argument("--encoder_layers", help="the same for an encoder (default: as --layers)")
-    report = commands.add_parser("report", help="write an HTML page about a run")
-    report.add_argument("run_dir", type=Path)
-    report.add_argument("--output", type=Path, help="default: RUN_DIR/report.html")
+    report = commands.add_parser("report", help="write an HTML page about a run, or one that compares several")
+    report.add_argument("run_dir", type=Path, nargs="+")
+    report.add_argument("--output", type=Path, help="default: RUN_DIR/report.html, or comparison.html for several")
+    copy = commands.add_parser("copy", help="copy the recipes and accelerate configs that come with the package")
+    copy.add_argument("folder", type=Path, nargs="?", default=Path(), help="default: the working directory")
     text = "compare each fast path with a plain reference on this machine, alone or under `accelerate launch`"
     check = commands.add_parser("check", help=text, description=text)
     check.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is an accelerator")
@@ -50,17 +64,34 @@ def _parser() -> argparse.ArgumentParser:
 def run(argv: list[str]) -> None:
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
-    if rest and options.command in ("shrink", "report", "check"):
+    if rest and options.command not in (*_TRAINING, *_ON_RECIPES):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if getattr(options, "ranks", 1) < 1:
         parser.error("--ranks must be at least 1")
+    if options.command in _TRAINING and {"-h", "--help"} & set(rest):
+        print(job_help(options.command, _TRAINING[options.command]))
+    elif options.command == "report":
+        print(f"Wrote {write_report(options.run_dir, options.output)}")
+    elif options.command == "copy":
+        copy(options.folder)
+    elif "--help-all" in rest:
+        _run_with_torch(options, ["--help"])
+    else:
+        if rest:
+            refuse_mistyped_flags(getattr(options, "job", options.command), rest)
+        _run_with_torch(options, rest)
+
+
+def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
     if options.command == "check":  # Some libraries look for kernels on the hub as they are imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
-    # Imported only now, so that help and usage errors do not wait for torch.
-    from . import cache, check, evaluate, inspection, recipe, report, shrink, train
+    # Imported only now, so that help, usage errors and reports do not wait for torch.
+    from . import cache, check, evaluate, init, inspection, recipe, shrink, train
 
     if options.command in _TRAINING:
         train.train(options.command, rest)
+    elif options.command == "init":
+        init.init(options.student, options.teacher, options.data, options.output, options.dataset_columns)
     elif options.command == "inspect":
         inspection.inspect(recipe.parse_recipe(options.job, rest), options.rows, options.ranks)
     elif options.command == "cache":
@@ -69,14 +100,14 @@ def run(argv: list[str]) -> None:
         evaluate.evaluate(recipe.parse_recipe(options.job, rest), options.student)
     elif options.command == "check":
         check.check(options.use_cpu)
-    elif options.command == "shrink":
-        shrink.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
     else:
-        print(f"Wrote {report.write_report(options.run_dir, options.output)}")
+        shrink.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
 
 
 def main(*command: str) -> None:
     """Run `command` with the process's arguments. Bad input ends in one message and a non-zero exit."""
+    # A bar that is over within this many seconds, as most of the libraries' are, is never drawn.
+    os.environ.setdefault("TQDM_DELAY", "2")
     try:
         run([*command, *sys.argv[1:]])
     except (ValueError, OSError, FloatingPointError) as error:

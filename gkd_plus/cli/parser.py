@@ -1,7 +1,6 @@
 """`TrlParser`, made strict about names and lenient about how a YAML file was typed and saved."""
 
 import argparse
-import difflib
 import os
 import re
 import sys
@@ -14,6 +13,7 @@ import trl
 import yaml
 
 from ..data.files import open_text
+from .help import unknown_option
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _MAY_BE_NULL = ("max_length", "max_prompt_length", "max_target_length", "dtype", "pad_to_multiple_of", "report_to")
@@ -131,16 +131,11 @@ class TrlParser(trl.TrlParser):
         if not return_remaining_strings:
             unknown = self.parse_known_args(flags)[1] + (unused[::2] if fail_with_unknown_args else [])
             if names := [word[2:].partition("=")[0] for word in unknown if word.startswith("--")]:
-                raise ValueError(" ".join(_unknown(name, actions) for name in names))
+                raise ValueError(" ".join(unknown_option(name, actions) for name in names))
         parsed = self.parse_args_into_dataclasses(flags, return_remaining_strings)
         if not return_remaining_strings:
             return parsed
         return (*parsed[:-1], unused, parsed[-1]) if separate_remaining_strings else (*parsed[:-1], unused + parsed[-1])
-
-
-def _unknown(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name.lower().replace("-", "_"), list(known), n=1, cutoff=0.5)
-    return f"Unknown option `{name}`. " + (f"Did you mean `{close[0]}`?" if close else "`--help` lists the options.")
 
 
 def _share_common_fields(parsed: tuple) -> None:

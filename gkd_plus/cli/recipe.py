@@ -13,8 +13,17 @@ from ..data.mixture import load_mixture
 from ..data.prepare import Rows
 from ..data.sources import has_splits, load_source
 from ..distributed import main_first
+from ..evaluation.metrics import resolve_metrics
+from ..setup.metric_checks import check_best_metric, check_own_metrics
 from ..setup.plan import Plan, make_plan
-from .arguments import ModelConfig, ScriptArguments, get_kbit_device_map, get_peft_config, get_quantization_config
+from .arguments import (
+    ModelConfig,
+    SampleArguments,
+    ScriptArguments,
+    get_kbit_device_map,
+    get_peft_config,
+    get_quantization_config,
+)
 from .parser import TrlParser
 
 # Each job's classes, by the start of their names, and its PEFT task.
@@ -24,6 +33,7 @@ JOBS = {
     "seq2seq": ("Seq2SeqGKD", "SEQ_2_SEQ_LM"),
     "embedding": ("Embedding", "FEATURE_EXTRACTION"),
 }
+PREDICTION_METRICS = ("rouge1", "rouge2", "rougeL", "exact_match")  # With `predict_with_generate`.
 
 
 @dataclass
@@ -33,6 +43,11 @@ class Recipe:
     args: TrainingArguments  # The job's own config.
     model: ModelConfig
     mixture: DatasetMixtureConfig
+    samples: SampleArguments | None = None
+
+    @property
+    def metrics(self) -> list[str]:
+        return getattr(self.samples or self.args, "eval_metrics", None) or []
 
     def datasets(self) -> tuple[Rows, Rows | None]:
         """The training set, and the evaluation set or None."""
@@ -43,11 +58,11 @@ class Recipe:
         if train is None:
             raise ValueError(f"The data set has no split {script.dataset_train_split!r}. Set `dataset_train_split`.")
         if held_out is None and (
-            script.eval_dataset_name or self.args.eval_strategy != "no" or self.args.eval_on_start
+            script.eval_dataset_name or self.args.eval_strategy != "no" or self.args.eval_on_start or self.metrics
         ):
             raise ValueError(
-                f"Evaluation needs data, and there is no split {script.dataset_test_split!r}. Set `eval_dataset_name` "
-                "or `dataset_test_split`, or turn evaluation off."
+                f"Evaluation needs data, and there is no split {script.dataset_test_split!r}. Set `eval_dataset_name`, "
+                "`test_split_size` or `dataset_test_split`, or turn evaluation off."
             )
         return _first(train, script.max_train_samples), _first(held_out, script.max_eval_samples)
 
@@ -75,14 +90,27 @@ class Recipe:
         """For commands that do not train. Trainer refuses a quantized model that has no adapter."""
         return get_peft_config(self.model) if self.model.load_in_4bit or self.model.load_in_8bit else None
 
-    def plan(self, quiet: bool = False) -> Plan:
-        return make_plan(self.args, self.model.model_name_or_path, seq2seq=self.job == "seq2seq", quiet=quiet)
+    def plan(self, quiet: bool = False, needs_teacher: bool = True) -> Plan:
+        options = {
+            "seq2seq": self.job == "seq2seq",
+            "quiet": quiet,
+            "needs_teacher": needs_teacher and self.job != "sft",
+        }
+        plan = make_plan(self.args, self.model.model_name_or_path, **options)
+        if self.samples is not None:
+            plan.metrics = resolve_metrics(self.samples.eval_metrics)
+        return plan
 
-    def trainer(self, train: Rows, held_out: Rows | None, **overrides: object) -> Trainer:
+    def check_metrics(self, plan: Plan, held_out: Rows | None) -> None:
+        check_own_metrics(plan, held_out)
+        generates = getattr(self.args, "predict_with_generate", False)
+        check_best_metric(plan, held_out, PREDICTION_METRICS if generates else ())
+
+    def trainer(self, train: Rows, held_out: Rows | None, kind: type | None = None, **overrides: object) -> Trainer:
         options = {"model": self.model.model_name_or_path, "peft_config": get_peft_config(self.model)} | overrides
         if options["model"] is None:
             raise ValueError("There is no student. Set `model_name_or_path`.")
-        kind = getattr(gkd_plus, f"{JOBS[self.job][0]}Trainer")
+        kind = kind or getattr(gkd_plus, f"{JOBS[self.job][0]}Trainer")
         return kind(args=self.args, train_dataset=train, eval_dataset=held_out, **options)
 
 
@@ -94,7 +122,8 @@ def _first(dataset: Rows | None, count: int | None) -> Rows | None:
 
 def parse_recipe(job: str, argv: list[str] | None) -> Recipe:
     config = getattr(gkd_plus, f"{JOBS[job][0]}Config")
-    parser = TrlParser((ScriptArguments, config, ModelConfig, DatasetMixtureConfig), prog=f"gkd-plus {job}")
+    groups = (ScriptArguments, config, ModelConfig, DatasetMixtureConfig, *([SampleArguments] if job == "sft" else []))
+    parser = TrlParser(groups, prog=f"gkd-plus {job}")
     parser.set_defaults(lora_task_type=JOBS[job][1])
     if not torch.accelerator.is_available():  # Otherwise TRL's default of bf16 is an error.
         parser.set_defaults(use_cpu=True, bf16=False)

@@ -1,64 +1,66 @@
 """The training jobs."""
 
 from pathlib import Path
-from typing import Any
 
-from transformers import EvalPrediction, PreTrainedTokenizerBase
+from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer
 
-from ..evaluation.samples import read_samples
+from ..data.prepare import Rows
 from ..evaluation.text import reference_scores
+from ..report.card import may_write_card, write_card
+from ..report.results import read_run
+from ..report.summary import summary
 from ..runs.integrity import checkpoint_to_resume
-from ..terminal import printable, table
-from .recipe import parse_recipe
+from ..runs.progress import use_progress_bar
+from .evaluate import measure_models, teachers_sample_metrics
+from .recipe import PREDICTION_METRICS, Recipe, parse_recipe
 
 
 def train(job: str, argv: list[str] | None = None) -> None:
     recipe = parse_recipe(job, argv)
-    args = recipe.args
+    args, folder = recipe.args, Path(recipe.args.output_dir)
     training, held_out = recipe.datasets()
-    evaluates = args.eval_strategy != "no" or args.eval_on_start or args.do_eval
-    trainer = recipe.trainer(training, held_out if evaluates else None)
-    if getattr(args, "predict_with_generate", False):
-        trainer.compute_metrics = lambda found: text_metrics(trainer.processing_class, found)
+    if job != "embedding" and (recipe.metrics or args.metric_for_best_model):
+        recipe.check_metrics(recipe.plan(quiet=True), held_out)
+    _train_and_save(recipe, training, held_out)
+    if recipe.samples is not None and recipe.metrics:
+        measure_models(recipe, args.output_dir, held_out)
+    if args.should_save:
+        run = read_run(folder)
+        for place in (folder, folder / "merged") if run.models else ():  # Now with the scores.
+            if place.is_dir() and may_write_card(place):
+                write_card(place, run)
+        print(f"{summary(run)}\nSaved to {args.output_dir}")
+
+
+def _train_and_save(recipe: Recipe, training: Rows, held_out: Rows | None) -> None:
+    args = recipe.args
     resume = args.resume_from_checkpoint
     if str(resume).lower() in ("true", "false"):  # True may be left in a recipe, so a first run starts afresh.
         resume = str(resume).lower() == "true" and checkpoint_to_resume(args.output_dir) is not None
+    if recipe.metrics and recipe.samples is None and not resume:
+        args.eval_on_start = True  # The base model's score is what the student's is compared with.
+    evaluates = args.eval_strategy != "no" or args.eval_on_start or args.do_eval or bool(recipe.metrics)
+    trainer = recipe.trainer(training, held_out if evaluates else None)
+    use_progress_bar(trainer)
+    if getattr(args, "predict_with_generate", False):
+        trainer.compute_metrics = lambda found: text_metrics(trainer.processing_class, found)
     trainer.train(resume_from_checkpoint=resume)
-    trainer.save_model(args.output_dir)
-    history = trainer.state.log_history
-    if (
-        evaluates
-        and held_out is not None
-        and not any("eval_runtime" in e and e["step"] == trainer.state.global_step for e in history)
-    ):
-        trainer.evaluate()
+    trainer.save_model(args.output_dir)  # First, so that an evaluation that fails loses nothing.
     trainer.save_state()
-    if trainer.is_world_process_zero():
-        print(summary(history, Path(args.output_dir) if getattr(args, "eval_generate", False) else None))
-        print(f"Saved to {args.output_dir}")
+    if evaluates and held_out is not None:
+        _evaluate_at_the_end(trainer)
+        trainer.save_state()
+
+
+def _evaluate_at_the_end(trainer: Trainer) -> None:
+    state = trainer.state
+    if not any("eval_runtime" in entry and entry["step"] == state.global_step for entry in state.log_history):
+        trainer.evaluate()
+    if getattr(trainer.args, "eval_generate", False) and trainer.teacher_model is not None:
+        teachers_sample_metrics(trainer)
 
 
 def text_metrics(tokenizer: PreTrainedTokenizerBase, found: EvalPrediction) -> dict[str, float]:
     texts = (tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (found.predictions, found.label_ids))
     scores = [reference_scores(*pair) for pair in zip(*texts, strict=True)]
-    return {
-        name: sum(row[name] for row in scores) / len(scores) for name in ("rouge1", "rouge2", "rougeL", "exact_match")
-    }
-
-
-def summary(history: list[dict[str, Any]], run: Path | None) -> str:
-    """The first and last evaluations side by side, and one sample from each."""
-    found = [entry for entry in history if "eval_runtime" in entry]
-    if not found:
-        return ""
-    ends = {f"step {entry['step']}": entry for entry in (found[0], found[-1])}
-    skipped = ("runtime", "per_second", "_time")
-    names = [name for name in found[-1] if name.startswith("eval_") and not name.endswith(skipped)]
-    lines = ["", table({label: {name: entry.get(name) for name in names} for label, entry in ends.items()})]
-    steps = {entry["step"] for entry in ends.values()}
-    samples = [s for s in read_samples(run) if s["name"] == "eval" and s["step"] in steps] if run else []
-    for index, sample in enumerate(samples):
-        row = sample["rows"][0]
-        lines += [f"\nPrompt:\n{row['prompt']}"] if index == 0 else []
-        lines.append(f"\nStudent at step {sample['step']}:\n{row['completion']}")
-    return printable("\n".join(lines) + "\n")
+    return {name: sum(row[name] for row in scores) / len(scores) for name in PREDICTION_METRICS}

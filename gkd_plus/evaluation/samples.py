@@ -1,25 +1,24 @@
 """Evaluation on a model's own samples, and the record of them that the report shows."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..distributed import gathered, together
+from ..distributed import any_rank, gathered, note, together
 from ..losses.divergences import Divergence
 from ..losses.functional import IGNORE
 from ..losses.single_pass import single_pass_loss
+from ..report.stored import Stored, write_samples
 from ..step import Step
 from ..types import FILLER, LOGITS, Packed, Row, Scores, Seq2SeqRow, Stats, count_targets
+from .metrics import Metric, Sample
 from .sampler import EvaluationSampler
-from .text import reference_scores, repetition
+from .text import behaviour, reference_scores
 
-FOLDER, VERSION = "samples", 1
 _WITH_TEACHER = 8  # So many rows also get the teacher's completion, and each token's divergence.
 
 
@@ -50,29 +49,67 @@ class SampleEvaluation:
     judge: Step | None  # Its teacher scores the student's samples.
     divergence: Divergence
     teacher_samples: dict[tuple[int, ...], list[int]]  # By prompt. They do not change between evaluations.
-    records: list[dict[str, Any]] = field(default_factory=list)
+    metrics: Sequence[Metric]
+    question_of: Callable[[Row], str]
+    records: list[Stored] = field(default_factory=list)
     _shown_prompts: list[list[int]] = field(default_factory=list)
 
     def _text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def add(self, rows: Sequence[Row]) -> None:
-        completions = self.sampler.completions([row.prompt for row in rows], self.source)
-        divergences = self._divergences(rows, completions)
-        stop_ids, records = self.sampler.sampling.stop_ids, []
-        for row, ids, divergence in zip(rows, completions, divergences, strict=True):
-            answer = _last_answer(row)
-            scores = {"stop_rate": float(ids[-1] in stop_ids), "length": len(ids), "repetition": repetition(ids)}
-            scores |= reference_scores(self._text(ids), self._text(answer)) if answer else {}
-            record = {"prompt": self.tokenizer.decode(row.prompt), "completion": self._text(ids), "scores": scores}
-            records.append((row.prompt, ids, divergence, record | {"reference": self._text(answer)}))
-        for prompt, ids, divergence, record in gathered(records):
+        prompts = [row.prompt for row in rows]
+        completions = self._teachers(prompts) if self.source == "teacher" else self.sampler.completions(prompts)
+        references, divergences = self._references(rows), self._divergences(rows, completions)
+        samples = [
+            Sample(self.question_of(row), self._text(ids), ids, reference, row.columns)
+            for row, ids, reference in zip(rows, completions, references, strict=True)
+        ]
+        with together():  # A user's function may raise on one rank alone.
+            records = [self._record(*each) for each in zip(rows, samples, self._scores(samples), strict=True)]
+        for prompt, ids, divergence, record in gathered(
+            list(zip(prompts, completions, divergences, records, strict=True))
+        ):
             if divergence is not None:
                 record["scores"]["divergence"] = sum(divergence) / len(ids)
             if len(self.records) < _WITH_TEACHER:
                 self._shown_prompts.append(prompt)
                 record["tokens"] = list(zip(self._pieces(ids), divergence or [0.0] * len(ids), strict=True))
             self.records.append(record)
+
+    def _teachers(self, prompts: list[list[int]]) -> list[list[int]]:
+        """The teacher writes each answer once, and every rank then knows it."""
+        known = self.teacher_samples
+        missing = [prompt for prompt in prompts if tuple(prompt) not in known]
+        if any_rank(bool(missing)):
+            written = self.sampler.completions(missing, "teacher")
+            known.update(gathered(list(zip(map(tuple, missing), written, strict=True))))
+        return [known[tuple(prompt)] for prompt in prompts]
+
+    def _references(self, rows: Sequence[Row]) -> list[str | None]:
+        """A row's own answer. The student's sample for a row that has none is compared with the teacher's."""
+        answers = [_last_answer(row) for row in rows]
+        if self.sampler.teacher is not None and self.source == "student":
+            written = iter(
+                self._teachers([row.prompt for row, answer in zip(rows, answers, strict=True) if not answer])
+            )
+            answers = [answer or next(written) for answer in answers]
+        return [self._text(answer) if answer else None for answer in answers]
+
+    def _scores(self, samples: list[Sample]) -> list[dict[str, float]]:
+        scores = [behaviour(each.ids, self.sampler.sampling.stop_ids) for each in samples]
+        for own, each in zip(scores, samples, strict=True):
+            own |= {} if each.reference is None else reference_scores(each.completion, each.reference)
+        for metric in self.metrics if samples else ():
+            for own, value in zip(scores, metric.scores(samples), strict=True):
+                own.pop(metric.name, None)  # A user's function may have the name of a usual measure.
+                own |= {} if value is None else {metric.name: value}
+        return scores
+
+    def _record(self, row: Row, sample: Sample, scores: dict[str, float]) -> Stored:
+        record: Stored = {"prompt": self.tokenizer.decode(row.prompt), "question": sample.question}
+        record |= {"completion": sample.completion, "reference": sample.reference or "", "scores": scores}
+        return record | ({"reference_is_teachers": True} if sample.reference and not _last_answer(row) else {})
 
     def _pieces(self, ids: list[int]) -> list[str]:
         """Each token's text. Decoded alone, a token can lose its space or hold part of a character."""
@@ -94,16 +131,14 @@ class SampleEvaluation:
     def finish(self, name: str, step: int, run: Path | None) -> dict[str, float]:
         """The means: over tokens for the divergence, over rows for the rest. Writes the records to any `run` folder."""
         if self.sampler.teacher is not None and self.source == "student":
-            known = self.teacher_samples
-            if missing := [prompt for prompt in self._shown_prompts if tuple(prompt) not in known]:
-                known |= dict(zip(map(tuple, missing), self.sampler.completions(missing, "teacher"), strict=True))
-            for record, prompt in zip(self.records, self._shown_prompts, strict=False):
-                record["teacher"] = self._text(known[tuple(prompt)])
+            for record, ids in zip(self.records, self._teachers(self._shown_prompts), strict=False):
+                record["teacher"] = self._text(ids)
         with together():
             if run is not None:
-                (run / FOLDER).mkdir(parents=True, exist_ok=True)
-                stored = {"format_version": VERSION, "name": name, "step": step, "rows": self.records}
-                samples_path(run, name, step).write_text(json.dumps(stored))
+                write_samples(run, name, step, self.records)
+        for metric in self.metrics if self.source == "student" else ():
+            if not any(metric.name in record["scores"] for record in self.records):
+                note(f"The metric `{metric.name}` applies to no evaluation row. It may need rows with answers.")
         weighted: dict[str, list[tuple[float, float]]] = {}
         for scores in (record["scores"] for record in self.records):
             for key, value in scores.items():
@@ -117,15 +152,3 @@ def _last_answer(row: Row) -> list[int]:
     end = max((i + 1 for i, label in enumerate(row.labels) if label != IGNORE), default=0)
     start = max((i + 1 for i in range(end) if row.labels[i] == IGNORE), default=0)
     return row.labels[start:end]
-
-
-def samples_path(run: Path, name: str, step: int) -> Path:
-    return run / FOLDER / f"{name}-{step}.json"
-
-
-def read_samples(run: Path) -> list[dict[str, Any]]:
-    """A run's evaluations, in order of step."""
-    found = [json.loads(path.read_text()) for path in sorted((run / FOLDER).glob("*.json"))]
-    if any(samples["format_version"] != VERSION for samples in found):
-        raise ValueError(f"The samples in {run} were written by a later gkd_plus. Upgrade the package.")
-    return sorted(found, key=lambda samples: samples["step"])

@@ -1,11 +1,17 @@
-"""Measures of generated text."""
+"""Measures of generated text. Those that compare it with a reference go from 0 to 1."""
 
+import json
 import re
+from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-_FINAL_ANSWER = re.compile(r"(?:####|\\boxed\{)\s*\$?(-?\d[\d,]*(?:\.\d+)?)")
-_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+_DIGITS = r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?"  # The dash of "48-52" is no sign.
+_NUMBER = re.compile(_DIGITS)
+_FINAL_ANSWER = re.compile(rf"(?:####|\\boxed\{{)\s*\$?({_DIGITS})")
+_BARE_NUMBER = re.compile(rf"\s*\$?({_DIGITS})\s*[.%]?\s*")
+_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.S)
 
 
 class _Words:
@@ -23,16 +29,77 @@ def _scorer() -> Any:
 
 
 def reference_scores(prediction: str, reference: str) -> dict[str, float]:
-    """ROUGE F1 and exact match, from 0 to 1. If the reference marks a final number, also whether it is matched."""
+    """ROUGE F1 and exact match. If the reference is a number or marks one as final, also whether it is matched."""
     scores = {name: float(score.fmeasure) for name, score in _scorer().score(reference, prediction).items()}
-    scores["exact_match"] = float(prediction.strip() == reference.strip())
-    if expected := _FINAL_ANSWER.findall(reference):
-        given = _FINAL_ANSWER.findall(prediction) or _NUMBER.findall(prediction) or ["nan"]
-        scores["answer_match"] = float(float(given[-1].replace(",", "")) == float(expected[-1].replace(",", "")))
+    scores["exact_match"] = exact_match(prediction, reference)
+    if final_number(reference) is not None:
+        scores["answer_match"] = answer_match(prediction, reference)
     return scores
+
+
+def exact_match(prediction: str, reference: str) -> float:
+    return float(prediction.strip() == reference.strip())
+
+
+def final_number(reference: str) -> float | None:
+    """None unless the text is a bare number, or marks one with `####` or `\\boxed{}`."""
+    bare = _BARE_NUMBER.fullmatch(reference)
+    found = [bare[1]] if bare else _FINAL_ANSWER.findall(reference)
+    return float(found[-1].replace(",", "")) if found else None
+
+
+def _last_number(text: str) -> float | None:
+    found = _FINAL_ANSWER.findall(text) or _NUMBER.findall(text)
+    return float(found[-1].replace(",", "")) if found else None
+
+
+def answer_match(prediction: str, reference: str) -> float:
+    """Whether the last numbers agree. A reference without a number must stand in the prediction, word for word."""
+    if (expected := _last_number(reference)) is not None:
+        return float(_last_number(prediction) == expected)
+    wanted, given = (" ".join(_content_words(text) or _Words().tokenize(text)) for text in (reference, prediction))
+    return float(f" {wanted} " in f" {given} ") if wanted else exact_match(prediction, reference)
+
+
+def _content_words(text: str) -> list[str]:
+    """As SQuAD compares answers: in lower case, and without punctuation or English articles."""
+    return [word for word in re.sub(r"[^\w\s]|_", "", text.lower()).split() if word not in ("a", "an", "the")]
+
+
+def token_f1(prediction: str, reference: str) -> float:
+    given, wanted = _content_words(prediction), _content_words(reference)
+    if not given or not wanted:
+        return float(given == wanted)
+    return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))
+
+
+def valid_json(prediction: str) -> float:
+    """Whether it is one JSON object or array, alone or in a code fence."""
+    fenced = _FENCED.fullmatch(prediction.strip())
+    try:
+        return float(isinstance(json.loads(fenced[1] if fenced else prediction, parse_constant=int), dict | list))
+    except (ValueError, RecursionError):
+        return 0.0
+
+
+def _rouge(name: str) -> Callable[[str, str], float]:
+    return lambda prediction, reference: float(_scorer().score(reference, prediction)[name].fmeasure)
+
+
+COMPARISONS: dict[str, Callable[[str, str], float]] = {
+    "answer_match": answer_match,
+    "exact_match": exact_match,
+    "token_f1": token_f1,
+    **{name: _rouge(name) for name in ("rouge1", "rouge2", "rougeL")},
+}
 
 
 def repetition(ids: list[int]) -> float:
     """The share of a completion's 4-grams that it has used before."""
     grams = [tuple(ids[i : i + 4]) for i in range(len(ids) - 3)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def behaviour(ids: list[int], stop_ids: set[int]) -> dict[str, float]:
+    """What can be said of a sample without knowing the task."""
+    return {"stop_rate": float(bool(ids) and ids[-1] in stop_ids), "length": len(ids), "repetition": repetition(ids)}

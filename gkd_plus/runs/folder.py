@@ -14,7 +14,10 @@ EARLIER = "earlier"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _UNFINISHED = re.compile(r"(unfinished-)+checkpoint-\d+")
 _SAMPLES = re.compile(r".+-(\d+)\.json")
-_RESULTS = re.compile(r"merged|trainer_state\.json|(all|train|eval|test)_results\.json|eval\.json|report\.html")
+_RESULTS = re.compile(
+    r"merged|gkd_plus_models\.json|trainer_state\.json|(all|train|eval|test)_results\.json"
+    r"|eval\.json|report\.html"
+)
 _WEIGHTS = re.compile(r"(adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _BESIDE_WEIGHTS = re.compile(
     r"training_args\.bin|README\.md|((adapter|generation|tokenizer|processor|preprocessor|sentence_bert)_)?config\.json"

@@ -33,10 +33,6 @@ def finished_step(checkpoint: Path) -> int | None:
         return None
 
 
-def last_finished_checkpoint(folder: str | Path) -> Path | None:
-    return next((path for path in checkpoints(folder) if finished_step(path) is not None), None)
-
-
 def damage(checkpoint: Path) -> str | None:
     """Why it cannot be loaded at all."""
     if finished_step(checkpoint) is None:

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ..data.formats import COLUMNS
 from ..distributed import note
+from ..evaluation.metrics import NamedFunction
 from ..losses.divergences import Divergence
 from ..losses.features import HIDDEN_LOSSES
 
@@ -20,6 +21,12 @@ AUTOMATIC = 0
 PADDING_FREE = (
     "True lays rows end to end wherever the model allows it, and false always pads them. Left out, they go end to end "
     "where that costs attention nothing."
+)
+
+
+EVAL_METRICS = (
+    "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `rouge1`, `rouge2`, `rougeL`, "
+    "`valid_json`, or your own function as `module:function`, `file.py:function` or a callable."
 )
 
 
@@ -170,10 +177,19 @@ class GenerationOptions:
     ds3_gather_for_generation: bool = option(
         True, "Gather a ZeRO-3 or FSDP student once a step to sample. False keeps it sharded, which is slower."
     )
-    eval_generate: bool = option(False, "Evaluation also measures the student's own samples.")
+    eval_generate: bool = option(
+        False, "Evaluation also measures the student's own samples. `eval_metrics` turns it on."
+    )
+    eval_metrics: list[str] | None = option(None, EVAL_METRICS)
     eval_temperature: float = option(0.0, "Sampling temperature in evaluation. 0 is greedy.")
 
     def _check_generation_options(self) -> None:
+        if self.eval_metrics:
+            given: Any = self.eval_metrics if isinstance(self.eval_metrics, list | tuple) else [self.eval_metrics]
+            self.eval_metrics = [
+                NamedFunction.of(each, i) if callable(each) else each for i, each in enumerate(given, 1)
+            ]
+            self.eval_generate = True
         check_range(self, "lmbda", 0, 1)
         for name in ("temperature", "eval_temperature"):
             check_range(self, name, 0)

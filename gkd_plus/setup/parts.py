@@ -11,6 +11,7 @@ from ..distributed import note
 from ..evaluation.loss import LossEvaluation
 from ..evaluation.sampler import EvaluationSampler
 from ..evaluation.samples import SampleEvaluation
+from ..evaluation.text import behaviour
 from ..generation.sampling import OwnSampler, Sampling, Writer
 from ..generation.student import StudentWriter
 from ..layouts.collated import AsCollatedLayout
@@ -18,7 +19,7 @@ from ..models.scoring import Scorer
 from ..models.tying import without_peft
 from ..rollouts.dataset import DatasetRollout
 from ..rollouts.sampled import SampledRollout
-from ..step import Step
+from ..step import Step, Window
 from ..stopwatch import Stopwatch
 from ..tally import Tally
 from ..teachers.local import LocalTeacher
@@ -114,7 +115,17 @@ class Parts:
     def sample_evaluation(self, sampler: EvaluationSampler, source: str = "student") -> SampleEvaluation:
         judge = self.step if self.plan.scores_any_row and source == "student" else None
         tokenizer, divergence = self.plan.student.tokenizer, self.divergence.divergence
-        return SampleEvaluation(sampler, source, tokenizer, judge, divergence, self.teacher_samples)
+        task = self.plan.metrics, self.plan.question_of
+        return SampleEvaluation(sampler, source, tokenizer, judge, divergence, self.teacher_samples, *task)
+
+    def log_samples(self, window: Window) -> None:
+        """How the samples that the student trains on behave, which is where a collapse shows first."""
+        if self.sampled is None or not self.sampled.lmbda:
+            return
+        rows = [row for batch in window.batches for row in batch if row.source == "student"]
+        measures = [behaviour([row.labels[i] for i in row.supervised], self.sampling.stop_ids) for row in rows]
+        for name in ("stop_rate", "length", "repetition"):
+            self.step.tally.add(f"sample_{name}", sum(each[name] for each in measures), len(rows))
 
 
 def build_parts(

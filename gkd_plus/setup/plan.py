@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
@@ -16,11 +16,13 @@ from ..data.chat import PLAIN_TEMPLATE, Chat
 from ..data.collator import pad_id
 from ..data.dialect import dialect_of
 from ..data.encoding import Encoder
+from ..data.formats import read_example
 from ..data.lengths import Budget, position_limit
 from ..data.messages import RowError
 from ..data.prepare import Rows, prepare_dataset
 from ..data.seq2seq_encoding import Seq2SeqEncoder
 from ..distributed import main_first, note
+from ..evaluation.metrics import Metric, resolve_metrics
 from ..losses.features import LayerMap, layer_pairs
 from ..models.shrink import depths
 from ..teachers import cache_format
@@ -28,9 +30,9 @@ from ..teachers.cached import CachedTeacher, open_manifest
 from ..teachers.compatibility import Compatibility, ModelInfo, check_pair, describe
 from ..teachers.loading import inherited_attention, loading_kwargs, should_shard
 from ..teachers.local import LocalTeacher
-from ..types import COMPLETIONS, LOGITS, Teacher
+from ..types import COMPLETIONS, LOGITS, Row, Teacher
 from .launch import student_is_sharded
-from .options import GenerationOptions, TokenArguments
+from .options import GenerationOptions, TokenArguments, checked_columns
 from .refusals import refuse_to_overwrite_teacher, refuse_unsupported
 
 ModelSource: TypeAlias = str | Path | PreTrainedModel  # A name, a folder or a loaded model.
@@ -49,6 +51,13 @@ class Plan:
     processing_class: PreTrainedTokenizerBase | ProcessorMixin
     student_is_named: bool  # We load it, so nobody can have changed it since.
     formatting_func: Callable[[dict], str] | None = None
+    metrics: list[Metric] = field(default_factory=list)
+    uses_cache: bool = True  # As the student's config said, before Trainer turned it off.
+
+    @property
+    def must_learn_to_stop(self) -> bool:
+        """Whether turns end with a token that the student does not stop on, as for a base model."""
+        return self.compatibility.new_end_of_turn
 
     @property
     def generation(self) -> GenerationOptions | None:
@@ -58,6 +67,14 @@ class Plan:
     @property
     def has_teacher(self) -> bool:
         return self.teacher is not None or self.teacher_source is not None
+
+    @property
+    def teacher_name(self) -> str | None:
+        if isinstance(self.teacher_source, str):
+            return self.teacher_source
+        if self.teacher is not None:
+            return self.teacher.name or f"a {self.teacher.config.model_type} model"
+        return None if self.teacher_source is None else type(self.teacher_source).__name__
 
     @property
     def scores_any_row(self) -> bool:
@@ -122,6 +139,16 @@ class Plan:
             **shared,
         )
 
+    def question_of(self, row: Row) -> str:
+        """The last thing that the row asks, without the chat template."""
+        with suppress(ValueError):  # A custom collator's row may have no cells that we can read.
+            example = read_example(row.columns, checked_columns(self.args.dataset_columns))
+            if example is not None and self.formatting_func is None:
+                asked = [turn["content"] for turn in example.messages or () if turn["role"] == "user"]
+                if question := (asked[-1] if asked else example.prompt):
+                    return question
+        return self.student.tokenizer.decode(row.prompt, skip_special_tokens=True)
+
     def prepare(self, dataset: Rows, split: str) -> Rows:
         if dataset is None:
             return None
@@ -142,9 +169,10 @@ def make_plan(
     processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     seq2seq: bool = False,
     quiet: bool = False,
+    needs_teacher: bool = True,
 ) -> Plan:
     """Raises on every rank, or on none."""
-    plan = main_first(lambda: _plan(args, model, teacher, processing_class, seq2seq))
+    plan = main_first(lambda: _plan(args, model, teacher, processing_class, seq2seq, needs_teacher))
     for message in () if quiet else plan.compatibility.notes:
         note(message)
     return plan
@@ -156,12 +184,14 @@ def _plan(
     teacher: ModelSource | Teacher | None,
     processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
     seq2seq: bool,
+    needs_teacher: bool,
 ) -> Plan:
     if model is None:
         raise ValueError("There is no student. Pass `model`, or set `model_name_or_path` in the recipe.")
     teacher = args.teacher_model_name_or_path if teacher is None else teacher
     model, teacher = (str(x) if isinstance(x, Path) else x for x in (model, teacher))
-    refuse_unsupported(args, teacher, seq2seq)
+    if needs_teacher or teacher is not None or args.teacher_cache_dir:
+        refuse_unsupported(args, teacher, seq2seq)
     student_kwargs = loading_kwargs(args.model_init_kwargs, args.trust_remote_code)
     teacher_kwargs = loading_kwargs(args.teacher_model_init_kwargs, args.trust_remote_code)
     student = describe(model, student_kwargs, getattr(processing_class, "tokenizer", processing_class))
@@ -204,6 +234,8 @@ def _plan(
         processing_class,
         isinstance(model, str),
     )
+    plan.metrics = resolve_metrics(getattr(args, "eval_metrics", None))
+    plan.uses_cache = getattr(student.config, "use_cache", True)
     if args.distill_weight:
         plan.require(LOGITS, "`distill_weight`")
     if plan.generation is not None and plan.generation.seq_kd:
@@ -242,6 +274,7 @@ def _settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> N
     elif (end := _end_of_turn(tokenizer)) is not None and end not in student.own_stop_ids:
         if end not in compatibility.stop_ids:
             compatibility.stop_ids.append(end)
+        compatibility.new_end_of_turn = True
         compatibility.notes.append(
             f"Turns end with {tokenizer.decode([end])!r}, which is not one of the student's own stop tokens. A base "
             "model may never learn to write it, unless you use forward KL (`beta: 0`) and train its head (with LoRA, "

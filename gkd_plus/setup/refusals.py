@@ -28,9 +28,8 @@ def refuse_unsupported(args: TokenArguments, teacher: str | PreTrainedModel | Te
         and (args.hidden_weight or args.teacher_sharding != "auto" or args.teacher_offload),
         "`teacher_cache_dir` replaces the teacher. Pass the teacher's name or nothing, not a loaded model.": loaded
         and cached,
-        "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0` "
-        "and turn `eval_generate` off, or drop `teacher_cache_dir`.": cached
-        and (on_policy or args.hidden_weight or getattr(args, "eval_generate", False)),
+        "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0`, "
+        "or drop `teacher_cache_dir`.": cached and (on_policy or args.hidden_weight),
         "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": on_policy
         and not (absent or args.distill_weight or args.hidden_weight),
         "`label_smoothing_factor` is not supported. Set it to 0.": args.label_smoothing_factor,

@@ -78,6 +78,7 @@ class Compatibility:
     vocab: int  # The leading columns that both heads have.
     stop_ids: list[int]
     student_only: frozenset[int] = frozenset()  # Ids that mean something else, or nothing, to the teacher.
+    new_end_of_turn: bool = False
     notes: list[str] = field(default_factory=list)
 
 

@@ -22,17 +22,21 @@ from ..data.collator import RowCollator, RowReader
 from ..data.lazy_batch import Batch, rows_of
 from ..data.loader import rank_loader
 from ..data.prepare import Rows, is_prepared
-from ..distributed import gather_rows, reshard, together, world_size
+from ..distributed import gather_rows, note, reshard, together, world_size
 from ..evaluation.loss import LossEvaluation
 from ..evaluation.sampler import EvaluationSampler
-from ..evaluation.samples import SampleEvaluation, samples_path
+from ..evaluation.samples import SampleEvaluation
 from ..layouts.collated import media_keys, refuse_to_sample_media
 from ..models.dropout import no_dropout_in_config
 from ..models.projections import join_optimizer
 from ..models.tying import without_peft
+from ..report.collapse import CollapseWatch
+from ..report.stored import samples_path
 from ..runs.guard import guarded
+from ..runs.progress import use_progress_bar
 from ..runs.record import loaded_teacher_settings, named_teacher_settings
-from ..runs.saving import StudentSaving
+from ..runs.saving import Export, StudentSaving
+from ..setup.metric_checks import check_best_metric, check_own_metrics
 from ..setup.parts import Parts, Schedule
 from ..setup.sampling import generation_kwargs
 from ..step import Step, Window
@@ -114,7 +118,11 @@ class Bridge(StudentSaving):
             self.generation_config = parts.sampling.config
         self._read_from = [info.name for info in (plan.student, plan.teacher) if info is not None]
         join_optimizer(self.model, self.optimizer)
+        self._export = Export(plan.student.name, plan.teacher_name, [m.name for m in plan.metrics], plan.uses_cache)
+        self._collapse = CollapseWatch()
         self.add_callback(_AfterUpdate(parts.step))
+        use_progress_bar(self, lambda: self.tokens_trained_on, self._export.metrics)
+        check_own_metrics(plan, self.eval_dataset if isinstance(self.data_collator, RowCollator) else None)
         if isinstance(parts.teacher, CachedTeacher):
             sampling = parts.sampling if self.seq_kd else None
             parts.teacher.require(splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling))
@@ -171,9 +179,17 @@ class Bridge(StudentSaving):
 
     @_hook
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        if not self._may_log_more():
+            check_best_metric(self.distillation_parts.plan, self.eval_dataset)
         # The filter reads every micro-batch's loss from the device, and the guard leaves it nothing to find.
         with shadowed(self.args, "logging_nan_inf_filter", False):
             return super().train(*args, **kwargs)
+
+    def _may_log_more(self) -> bool:
+        """Whether any code of the user's could add names to an evaluation's results."""
+        owners = [self, *self.callback_handler.callbacks, *self.distillation_step.terms]
+        ours = ("gkd_plus.", "transformers.", "trl.")
+        return self.compute_metrics is not None or not all(type(each).__module__.startswith(ours) for each in owners)
 
     @_hook
     def get_batch_samples(
@@ -190,6 +206,7 @@ class Bridge(StudentSaving):
         window = parts.step.prepare(batches, self.state.global_step)
         targets = torch.full((), window.targets, device=device)
         self._window = targets, window
+        parts.log_samples(window)
         self.tokens_trained_on += window.tokens
         return [Batch.of(rows, parts.plan.batches) for rows in window.batches], targets
 
@@ -246,6 +263,8 @@ class Bridge(StudentSaving):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs.update(self.distillation_step.tally.flush() | self.distillation_step.stopwatch.flush())
+        for warning in self._collapse.observe(self.state.global_step, logs):
+            note(warning)
         super().log(logs, start_time)
 
     # Evaluation

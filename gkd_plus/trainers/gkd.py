@@ -54,6 +54,8 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
     loads. A custom `data_collator` gets the rows as they are, and must return `input_ids` and `labels`.
     """
 
+    needs_teacher = True
+
     def __init__(
         self,
         model: ModelSource | None = None,
@@ -74,7 +76,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         args = upgraded(args, GKDConfig, strict=True)
         args.remove_unused_columns = False
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
-        plan = make_plan(args, model, teacher_model, processing_class)
+        plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=self.needs_teacher)
         plan.formatting_func = formatting_func
         if self._overridden("generalized_jsd_loss"):
             plan.require(WHOLE_LOGITS, "Your `generalized_jsd_loss`")

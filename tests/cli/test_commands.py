@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from datasets import Dataset
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -13,24 +12,6 @@ from gkd_plus import AlignmentCollator
 from gkd_plus.cli.main import main, run
 from tests import reference, tiny
 from tests.ranks.launch import ROOT, accelerate, assert_succeeded, needs_deepspeed, python
-
-
-@pytest.fixture
-def flags(zoo, tmp_path):
-    Dataset.from_list([{"question": q, "answer": a} for q, a in tiny.pairs(8)]).to_json(tmp_path / "rows.jsonl")
-
-    def make(student="student", teacher="teacher", **options):
-        recipe = {"model_name_or_path": zoo / student, "teacher_model_name_or_path": zoo / teacher, "use_cpu": True}
-        recipe |= {
-            "dataset_name": tmp_path / "rows.jsonl",
-            "output_dir": tmp_path / "out",
-            "max_steps": 2,
-            "logging_steps": 1,
-        }
-        recipe |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "report_to": "none"}
-        return [f"--{key}={value}" for key, value in (recipe | options).items()]
-
-    return make
 
 
 def recipe(name):
@@ -120,7 +101,7 @@ def test_demo_then_eval_then_report(zoo, tmp_path, flags, capsys):
     ]
     run(["gkd", *options])
     out = capsys.readouterr().out
-    assert "Student at step 0" in out and "Student at step 2" in out and "\x1b" not in out
+    assert "Base: " in out and "Student: " in out and "Teacher: " in out and "\x1b" not in out
 
     run(["eval", *options])
     results, history = (
@@ -193,7 +174,7 @@ def test_a_mixture_of_formats_and_resume_left_on(tmp_path, flags, capsys):
     assert re.search(r"train set. Format: (?=.*question/answer)(?=.*messages)", capsys.readouterr().out)
     run(["gkd", *options])
     run(["gkd", *options, "--max_steps=3"])
-    assert "'train_steps_per_second'" in capsys.readouterr().out
+    assert "The saved model is from step 3" in capsys.readouterr().out
     steps = [
         e["step"] for e in json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"] if "loss" in e
     ]

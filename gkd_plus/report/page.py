@@ -1,0 +1,74 @@
+"""`gkd-plus report`: one self-contained HTML page about a run, or about several."""
+
+import math
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment
+
+from .charts import charts
+from .collapse import CollapseWatch
+from .results import Run, read_run
+from .stored import Stored
+
+_SHOWN = 8
+_TIMES = {"generate": "sampling", "teacher": "teacher forward", "student": "student forward, loss and backward"}
+
+
+def write_report(folders: list[Path], output: Path | None = None) -> Path:
+    runs = [read_run(folder) for folder in folders]
+    if len({run.name for run in runs}) < len(runs):
+        runs = [replace(run, name=str(folder)) for run, folder in zip(runs, folders, strict=True)]
+    template = Environment(autoescape=True).from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
+    leading, others = charts(runs)
+    page = template.render(
+        runs=runs,
+        metrics=list(dict.fromkeys(name for run in runs for name in run.task_metrics)),
+        same_prompts=len({tuple(row["prompt"] for row in run.columns[0].rows) for run in runs if run.columns}) < 2,
+        warnings=[(run.name, warning) for run in runs for warning in _warnings(run)],
+        leading=leading,
+        others=others,
+        times=_times(runs[0]) if len(runs) == 1 else [],
+        **_samples(runs),
+    )
+    output = output or (folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html"))
+    output.write_text(page, encoding="utf-8", errors="replace")
+    return output
+
+
+def _warnings(run: Run) -> list[str]:
+    watch = CollapseWatch()
+    return [warning for entry in run.history for warning in watch.observe(entry["step"], entry)]
+
+
+def _times(run: Run) -> list[Stored]:
+    logged = [entry for entry in run.history if "time/student" in entry]
+    means = {key: sum(entry[f"time/{key}"] for entry in logged) / len(logged) for key in _TIMES} if logged else {}
+    return [{"key": k, "name": _TIMES[k], "seconds": v, "share": v / sum(means.values())} for k, v in means.items()]
+
+
+def _samples(runs: list[Run]) -> Stored:
+    """The first rows, and then some of the others that the student gets wrong."""
+    metric = next((name for run in runs for name in run.task_metrics), "")
+    titled = [(column.role.capitalize(), column) for column in runs[0].columns]
+    if len(runs) > 1:
+        titled = [(run.name, column) for run in runs for column in run.columns if column.role == "student"]
+        titled += [("Teacher", column) for column in runs[0].columns if column.role == "teacher"]
+    columns = [column for _, column in titled]
+    right_or_wrong = all(set(column.values(metric)) <= {0, 1} for column in columns)
+    groups = zip(*(column.rows for column in columns), strict=False)
+    rows = [group for group in groups if len({row["prompt"] for row in group}) == 1]
+    students = [index for index, column in enumerate(columns) if column.role == "student"]
+    wrong = [group for group in rows[_SHOWN:] if any(group[i]["scores"].get(metric) == 0 for i in students)]
+    values = sorted(
+        value for group in rows for row in group for _, value in row.get("tokens", ()) if math.isfinite(value)
+    )
+    return {
+        "titled": titled,
+        "metric": metric,
+        "right_or_wrong": right_or_wrong,
+        "samples": rows[:_SHOWN],
+        "wrong": wrong[:_SHOWN],
+        "darkest": values[int(0.98 * len(values))] if values else 0,
+    }

@@ -1,0 +1,57 @@
+"""Mistakes about metrics that would otherwise show only at the first evaluation."""
+
+import difflib
+from collections.abc import Iterable
+from itertools import islice
+
+from ..data.prepare import Rows, named_splits, own_cells
+from ..distributed import note
+from ..evaluation.metrics import OwnMetric
+from ..report.results import BEHAVIOUR, TEXT_METRICS
+from .plan import Plan
+
+_LOWER_IS_BETTER = ("divergence", "cross_entropy", "sample_divergence", "sample_repetition")
+
+
+def check_own_metrics(plan: Plan, held_out: Rows) -> None:
+    """That the evaluation rows have the columns that each of the user's functions takes."""
+    own = [metric for metric in plan.metrics if isinstance(metric, OwnMetric)]
+    for _, dataset in named_splits(None, held_out) if own else ():
+        columns = {name for item in islice(dataset, 100) for name in own_cells(item)}
+        for metric in own:
+            metric.refuse_unless_callable_with(columns)
+
+
+def check_best_metric(plan: Plan, held_out: Rows, others: Iterable[str] = ()) -> None:
+    """`others` are the names that evaluation logs beside our own."""
+    if (wanted := plan.args.metric_for_best_model) is None or held_out is None:
+        return
+    names = [*_logged(plan), *others]
+    if isinstance(held_out, dict):
+        names = [f"{split}_{name}" for split in held_out for name in names]
+    if (name := wanted.removeprefix("eval_")) not in names:
+        close = [each for each in names if each.endswith(f"_{name}")] or difflib.get_close_matches(name, names, n=1)
+        raise ValueError(
+            f"`metric_for_best_model` is {wanted!r}, which evaluation does not log. "
+            f"{f'Did you mean `{close[0]}`? ' if close else ''}It logs: {', '.join(names)}. "
+            "`eval_metrics` adds measures of samples."
+        )
+    if name.endswith(_LOWER_IS_BETTER) and plan.args.greater_is_better:
+        note(
+            f"A lower `{name}` is better, but the best checkpoint will be the highest. Set `greater_is_better: false`."
+        )
+
+
+def _logged(plan: Plan) -> list[str]:
+    args = plan.args
+    names = ["loss", "entropy", *(("divergence", "top1_agreement") if plan.has_teacher else ())]
+    if args.ce_weight or not plan.has_teacher:
+        names.append("cross_entropy")
+    if args.hidden_weight:
+        names += ["hidden_loss", *(["encoder_hidden_loss"] if plan.student.config.is_encoder_decoder else [])]
+    if plan.generation is None:
+        names += ["mean_token_accuracy", "aux_loss", "num_tokens"]
+    elif plan.generation.eval_generate:
+        measures = [*(metric.name for metric in plan.metrics), *TEXT_METRICS, *BEHAVIOUR]
+        names += [f"sample_{name}" for name in dict.fromkeys(measures) if name != "divergence" or plan.scores_any_row]
+    return [*names, "runtime", "samples_per_second", "steps_per_second"]
