@@ -1,26 +1,25 @@
-# A first run: `make demo`. The student learns from the teacher's scores of its own answers to 96 prompts.
-model_name_or_path: HuggingFaceTB/SmolLM2-135M
-teacher_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+# A first run: `make demo`. The student learns sums from the teacher's scores of its own attempts. No training row has an
+# answer.
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+teacher_model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
 teacher_model_init_kwargs: {dtype: float32}
-dataset_name: recipes/data/demo_train.jsonl
-eval_dataset_name: recipes/data/demo_eval.jsonl
+dataset_name: recipes/data/sums_train.jsonl
+eval_dataset_name: recipes/data/sums_test.jsonl
 output_dir: runs/demo
 
 lmbda: 1.0
 beta: 0.5
-max_new_tokens: 48
+max_new_tokens: 32
 
 use_peft: true
 lora_target_modules: all-linear
 learning_rate: 1.0e-3
-max_steps: 18
+max_steps: 24
 per_device_train_batch_size: 16
-per_device_eval_batch_size: 16
 activation_checkpointing: false
 
-eval_on_start: true
-eval_strategy: steps
-eval_steps: 9
-eval_generate: true
+eval_metrics: [answer_match]
+per_device_eval_batch_size: 50
 logging_steps: 1
 save_strategy: "no"
+save_merged_model: true
