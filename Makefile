@@ -35,7 +35,7 @@ test-gpu: setup
 test-oldest: setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct -r pyproject.toml \
-		--extra deepspeed --extra embedding --extra quantization
+		--extra deepspeed --extra embedding --extra quantization --extra tensorboard
 	$(BIN)/uv pip install --quiet --python .venv-oldest pytest pytest-xdist hypothesis
 	.venv-oldest/bin/pytest -q -n 2 tests --ignore tests/test_docs.py --ignore tests/losses/test_triton.py
 

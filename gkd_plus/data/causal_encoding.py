@@ -54,9 +54,12 @@ class CausalEncoder(Encoder):
         if found and self._loses_part_of_an_answer(chat, found):
             # Many templates drop reasoning, which is right for a prompt. TRL's versions for training keep it.
             template = None if "chat_template" in kwargs else training_template(self.tokenizer)
-            other = Chat(self.tokenizer, messages, kwargs | {"chat_template": template}) if template else None
-            if other is not None and (fewer := audit(other)) < found:
-                chat, found = other, fewer
+            if template:
+                other = Chat(self.tokenizer, messages, kwargs | {"chat_template": template})
+                left = audit(other)
+                # It may keep the tool calls and still lose the tools, which is the same finding.
+                if left < found or (left == found and len(other.text) > len(chat.text)):
+                    chat, found = other, left
         if self.always_samples and self.loss_on == "all_turns":
             earlier = [past for _, past in chat.wanted_answers(last_only=False) if past < len(messages)]
             found |= {EARLIER_TURNS} if earlier else set()

@@ -25,6 +25,7 @@ _RESULT = {"role": "tool", "name": "Probe3", "tool_call_id": "abcdefghi", "conte
 class Dialect:
     parts: bool = False  # Content is a list of typed parts, as for most vision models.
     json_arguments: bool = False  # A tool call's arguments are JSON text.
+    null_content: bool = False  # A turn's tool calls are shown only if its content is None.
     reasoning_key: str | None = None
     inline_reasoning: bool = False  # Reasoning opens the content, inside <think> tags.
     # For a template that does not close an answer: the token on which the model stops, by the next turn's role.
@@ -44,7 +45,9 @@ class Dialect:
                 message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
         if self.json_arguments and "tool_calls" in message:
             message["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
-        if self.parts:
+        if self.null_content and "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        elif self.parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
@@ -88,7 +91,8 @@ class _Probes:
         spellings = Dialect(), Dialect(parts=True)
         dialect = next((d for d in spellings if self.keeps(d, [_ASKED, _ANSWERED], "Probe1", "Probe2")), Dialect())
 
-        calls = dialect, replace(dialect, json_arguments=True)
+        as_text = replace(dialect, json_arguments=True)
+        calls = dialect, as_text, replace(as_text, null_content=True)
         dialect = next((d for d in calls if self.keeps(d, [_ASKED, _CALLED], "Probe3", "Probe4")), dialect)
 
         keys = (key for key in REASONING_KEYS if self.keeps(dialect, [_ASKED, _ANSWERED | {key: "Probe6"}], "Probe6"))
@@ -109,7 +113,6 @@ class _Probes:
         between = self.render(dialect, _ASKED, _ANSWERED, _ASKED).rpartition("Probe2")[2].partition("Probe1")[0]
         user = tag[0] if (tag := re.match(TAG, between.lstrip())) else eos
         called = self.render(dialect, _ASKED, _CALLED).rstrip()
-        after_call = self.render(dialect, _ASKED, _CALLED, _RESULT).partition(called[called.rfind("Probe4") :] or "\0")[
-            2
-        ]
+        answered = self.render(dialect, _ASKED, _CALLED, _RESULT)
+        after_call = answered.partition(called[called.rfind("Probe4") :] or "\0")[2]
         return ("user", user), ("tool", tag[0] if (tag := re.match(TAG, after_call.lstrip())) else user)
