@@ -19,7 +19,7 @@ from .disk import naming_a_full_disk, refuse_unless_writable
 from .folder import RunFolder
 from .integrity import checkpoint_to_resume, checkpoints, damage, finished_step, missing_state
 from .machines import completed_for_deepspeed, save_on_each_machine_if_apart
-from .record import run_settings, warn_of_changes, write_record
+from .record import base_settings, changes_since, refuse_another_rank, run_settings, write_record
 
 
 class SafeCheckpoints(Trainer):
@@ -28,6 +28,7 @@ class SafeCheckpoints(Trainer):
     _read_from: Sequence[str] = ()  # The names of the models that the run has loaded.
     _folder: RunFolder | None = None
     _finished_already = False
+    _changes: Sequence[str] = ()  # From the run that saved the checkpoint.
 
     @property
     def _run_folder(self) -> RunFolder:
@@ -37,7 +38,7 @@ class SafeCheckpoints(Trainer):
 
     @cached_property
     def _run_settings(self) -> dict[str, str]:
-        return run_settings(self.args, self.train_dataset) | self._teacher_settings()
+        return run_settings(self.args, self.train_dataset) | base_settings(self.model) | self._teacher_settings()
 
     def _teacher_settings(self) -> dict[str, str]:
         return {}
@@ -54,8 +55,9 @@ class SafeCheckpoints(Trainer):
         # Worked out now, before a callback has scheduled any option, and only on a rank that will use them.
         if self.args.should_save and (checkpoint or self.args.save_strategy != "no"):
             settings = self._run_settings
-            if checkpoint:
-                warn_of_changes(Path(checkpoint), settings)
+            self._changes = changes_since(Path(checkpoint), settings) if checkpoint else ()
+            if self._changes:
+                note(f"This run differs from the one that saved {checkpoint}: {'; '.join(self._changes)}.")
         return super().train(checkpoint, *args, **kwargs)
 
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
@@ -72,6 +74,7 @@ class SafeCheckpoints(Trainer):
                     "`resume_from_checkpoint=True` takes the last whole one in `output_dir`, if there is any. "
                     "Leave the option out to start afresh."
                 )
+            refuse_another_rank(found, self.model)
         if missing := missing_state(found):
             note(f"{found} lacks {missing}. The run goes on from its weights, and what those files held starts afresh.")
         return str(found)
@@ -108,7 +111,7 @@ class SafeCheckpoints(Trainer):
     def _claim_folder(self, checkpoint: Path | None, step: int | None) -> None:
         folder = self._run_folder
         resumes_here = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
-        if resumes_here and self._finished_already:
+        if resumes_here and self._finished_already and not self._changes:
             return
         names = [
             *self._read_from,

@@ -14,9 +14,10 @@ EARLIER = "earlier"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _UNFINISHED = re.compile(r"(unfinished-)+checkpoint-\d+")
 _SAMPLES = re.compile(r".+-(\d+)\.json")
+_OF_EVAL = ("base-0.json", "student-0.json")
 _RESULTS = re.compile(
     r"merged|gkd_plus_models\.json|trainer_state\.json|(all|train|eval|test)_results\.json"
-    r"|eval\.json|report\.html"
+    r"|eval\.json|report\.html|other_students"
 )
 _WEIGHTS = re.compile(r"(adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _BESIDE_WEIGHTS = re.compile(
@@ -61,6 +62,8 @@ class RunFolder:
         results += _later(entries, _CHECKPOINT, resumed_step)
         results += [path for path in entries if _UNFINISHED.fullmatch(path.name) and resumed_step is None]
         samples = _later(sorted(self.path.glob("samples/*.json")), _SAMPLES, resumed_step)
+        # What `gkd-plus eval` drew describes the saved model, which is about to be replaced.
+        samples += [path for path in self.path.glob("samples/*.json") if path.name in _OF_EVAL and path not in samples]
         results += [path for path in samples if path not in self._own and _holds(path, (b'"format_version"',))]
 
         inputs = [path.resolve() for path in read_from if path.exists()]

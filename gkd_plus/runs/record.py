@@ -6,11 +6,13 @@ from pathlib import Path
 import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset
+from peft import PeftModel
 from torch import nn
 from transformers import TrainingArguments
 
 from ..data.prepare import Rows
-from ..distributed import note, world_size
+from ..distributed import world_size
+from ..teachers import adapters
 from ..teachers.identity import loaded_fingerprint
 
 FILE, VERSION = "gkd_plus_run.json", 1
@@ -18,7 +20,7 @@ _OPTIONS = """
     divergence beta skew_alpha distill_temperature distill_weight ce_weight hidden_weight hidden_loss hidden_normalize
     hidden_layer_map encoder_hidden_layer_map attention_weight attention_layer_map task_weight similarity_scale pooling
     normalize loss_type router_aux_loss_coef lmbda seq_kd temperature max_new_tokens disable_dropout loss_on
-    seed data_seed train_sampling_strategy
+    seed data_seed train_sampling_strategy load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
 _TOKENS = ("input_ids", "labels", "prompt_ids")
 _SAMPLED_ROWS = 1000
@@ -28,6 +30,22 @@ def run_settings(args: TrainingArguments, dataset: Rows) -> dict[str, str]:
     settings = {f"`{name}`": str(getattr(args, name)) for name in _OPTIONS if hasattr(args, name)}
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size()
     return settings | {"the number of rows in a step": str(rows), "the training data": _data_fingerprint(dataset)}
+
+
+def base_settings(student: nn.Module) -> dict[str, str]:
+    """An adapter's checkpoint does not hold its base, so it would load into any other of the same shape."""
+    fingerprint = loaded_fingerprint(student, frozen_only=True) if isinstance(student, PeftModel) else None
+    return {} if fingerprint is None else {"the checksum of the student's base": fingerprint}
+
+
+def refuse_another_rank(checkpoint: Path, student: nn.Module) -> None:
+    if isinstance(student, PeftModel) and (checkpoint / adapters.CONFIG).is_file():
+        stored = json.loads((checkpoint / adapters.CONFIG).read_text()).get("r")
+        if stored != (now := getattr(student.active_peft_config, "r", stored)):
+            raise ValueError(
+                f"The adapter in {checkpoint} has rank {stored}, and this run's has rank {now}. Set `lora_r` to "
+                f"{stored}, or leave out `resume_from_checkpoint` to start afresh."
+            )
 
 
 def loaded_teacher_settings(teacher: nn.Module | None) -> dict[str, str]:
@@ -64,14 +82,12 @@ def write_record(checkpoint: Path, settings: dict[str, str]) -> None:
     (checkpoint / FILE).write_text(json.dumps({"format_version": VERSION, "settings": settings}, indent=1))
 
 
-def warn_of_changes(checkpoint: Path, settings: dict[str, str]) -> None:
-    """A checkpoint of the first release has no record, and gives no warning."""
+def changes_since(checkpoint: Path, settings: dict[str, str]) -> list[str]:
+    """A checkpoint of the first release has no record, and shows none."""
     try:
         stored = json.loads((checkpoint / FILE).read_text())["settings"]
     except (OSError, ValueError, KeyError):
-        return
-    changes = [
+        return []
+    return [
         f"{name} was {stored[name]} and is now {now}" for name, now in settings.items() if stored.get(name, now) != now
     ]
-    if changes:
-        note(f"This run differs from the one that saved {checkpoint}: {'; '.join(changes)}.")

@@ -63,12 +63,12 @@ def _sampled(opening: bytes, files: list[Path], windows: int) -> str:
     return digest.hexdigest()
 
 
-def loaded_fingerprint(model: nn.Module) -> str | None:
+def loaded_fingerprint(model: nn.Module, frozen_only: bool = False) -> str | None:
     """From a few values of each parameter. None if they are not all at hand."""
     if is_sharded(model) or any(parameter.is_meta for parameter in model.parameters()):
         return None
     digest = xxhash.xxh3_128()
-    for parameter in model.parameters():
+    for parameter in (p for p in model.parameters() if not (frozen_only and p.requires_grad)):
         values = parameter.data.flatten()
         digest.update(values[:: max(1, len(values) // 256)].float().cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -144,6 +144,16 @@ def test_a_finished_run_takes_no_more_steps(gkd, out, caplog, steps):
     assert contents(out) == before
 
 
+def test_a_finished_run_that_is_resumed_on_another_base_keeps_its_export(gkd, out, caplog):
+    finished(gkd(max_steps=2, trainer={"peft_config": tiny.lora()}))
+    saved = (out / "adapter_config.json").read_bytes()
+    with pytest.raises(ValueError, match="has rank 2, and this run's has rank 4"):
+        gkd(max_steps=2, trainer={"peft_config": tiny.lora(r=4)}).train(resume_from_checkpoint=True)
+    gkd("tied", max_steps=2, trainer={"peft_config": tiny.lora()}).train(resume_from_checkpoint=True)
+    assert "the checksum of the student's base was" in caplog.text
+    assert (out / "earlier/1/adapter_config.json").read_bytes() == saved
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:-50])
 
