@@ -60,6 +60,15 @@ class Row:
         """The indices of the labels that get a loss, which are the row's targets. Nothing predicts the first token."""
         return [index for index, label in enumerate(self.labels) if label != IGNORE and index > 0]
 
+    @property
+    def last_answer(self) -> list[int]:
+        """The last run of targets. It is empty if the row ends with a question."""
+        if self.input_ids == self.prompt:
+            return []
+        end = max((i + 1 for i in self.supervised), default=0)
+        start = max((i + 1 for i in range(end) if self.labels[i] == IGNORE), default=0)
+        return self.labels[start:end]
+
     def completed(self, completion: list[int], source: Source) -> Self:
         """This row with another answer. The per-token fields describe the old one, so they stay behind."""
         ids, labels = self.prompt + completion, [IGNORE] * len(self.prompt) + completion
@@ -75,6 +84,10 @@ class Seq2SeqRow(Row):
     @cached_property
     def supervised(self) -> list[int]:
         return [index for index, label in enumerate(self.labels) if label != IGNORE]
+
+    @property
+    def last_answer(self) -> list[int]:
+        return [self.labels[index] for index in self.supervised]
 
     def completed(self, completion: list[int], source: Source) -> Self:
         return replace(self, labels=completion, source=source, per_token={})

@@ -30,11 +30,23 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     _, held_out = recipe.datasets()
     if held_out is None:
         raise ValueError("There is no evaluation data. Set `eval_dataset_name` or `test_split_size`.")
+    run = Path(recipe.args.output_dir)
+    folder = _samples_folder(run, student)
+    recipe.args.output_dir = str(folder)
     results = measure_models(recipe, student, held_out)
     if recipe.args.should_save:
-        folder = Path(recipe.args.output_dir)
-        (folder / "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
+        (run / "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
         print(summary(read_run(folder, afterwards=True)))
+        if folder != run:
+            print(f"The student is {student}, not this run's own, so its samples are in {folder}.")
+
+
+def _samples_folder(run: Path, student: str) -> Path:
+    """A run's report describes the model that it saved, so the samples of any other are kept apart."""
+    is_the_runs = Path(student).resolve() in (run.resolve(), (run / "merged").resolve())
+    if is_the_runs or not any(run.glob("*config.json")):
+        return run
+    return run / "other_students" / Path(student).resolve().name
 
 
 def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, dict[str, float]]:

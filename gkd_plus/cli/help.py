@@ -74,6 +74,7 @@ _SPELLINGS = {
     "warmup_ratio": "warmup_steps",
     "lora_rank": "lora_r",
 }
+_OF_SEQ2SEQ = ("max_target_length", "encoder_hidden_layer_map", "predict_with_generate", "generation_max_length")
 # The files whose classes declare options, by package.
 _DECLARED_IN = {
     "transformers": "training_args.py training_args_seq2seq.py",
@@ -101,6 +102,8 @@ def job_help(job: str, purpose: str) -> str:
 
 def unknown_option(name: str, known: Collection[str]) -> str:
     plain = name.lower().replace("-", "_")
+    if plain in _OF_SEQ2SEQ and plain not in known:
+        return f"`{name}` is an option of `gkd-plus seq2seq`. With `inspect`, `eval` or `cache`, add `--job seq2seq`."
     close = [_SPELLINGS[plain]] if _SPELLINGS.get(plain) in known else difflib.get_close_matches(plain, known, 1, 0.5)
     return f"Unknown option `{name}`. " + (
         f"Did you mean `{close[0]}`?" if close else "`--help-all` lists the options."

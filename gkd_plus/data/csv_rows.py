@@ -11,6 +11,7 @@ from .formats import COLUMNS, is_blank
 from .json_text import MAX_ROW_SIZE, MAX_TEXT
 
 _DELIMITERS = ",;\t|"
+_CELL = re.compile(rf' *"(?:[^"]|"")*"?|[^{_DELIMITERS}]+')  # With any of the delimiters.
 _HEADER_WITHIN = 20  # Lines.
 
 
@@ -50,7 +51,8 @@ def csv_rows(file: TextIO, name: str, usual_delimiter: str) -> Iterator[tuple[st
             )
         row = dict(zip(columns, cells + [""] * len(header), strict=False))
         is_header = [cell.strip() for cell in cells] == header  # Files that were joined repeat it.
-        if not is_header and not all(is_blank(row[column]) for column in header if column):
+        closes_fence = cells == ["```"] and top[0].startswith("```")  # As a chat assistant writes a table.
+        if not is_header and not closes_fence and not all(is_blank(row[column]) for column in header if column):
             yield place, json.dumps(row)
 
 
@@ -64,13 +66,15 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _filled_cells(line: str) -> list[str]:
-    cells = [] if line.lower().startswith("sep=") else re.split(f"[{_DELIMITERS}]", line[:10_000])
+    cells = [] if line.lower().startswith("sep=") else _CELL.findall(line[:10_000])
     return [name for cell in cells if (name := cell.strip(' "\n').lower())]
 
 
 def _header_index(lines: list[str]) -> int | None:
     """The header may have a title above it, which has fewer cells and none of the known names."""
-    filled = {index: cells for index, line in enumerate(lines) if (cells := _filled_cells(line))}
+    # After a cell that spans lines, a line is no longer a row.
+    whole = next((index + 1 for index, line in enumerate(lines) if line.count('"') % 2 and index), len(lines))
+    filled = {index: cells for index, line in enumerate(lines[:whole]) if (cells := _filled_cells(line))}
     if not filled:
         return None
     first = min(filled)

@@ -50,6 +50,20 @@ class Example:
     per_token: dict[str, list[float]] = field(default_factory=dict)  # Beside token ids: a number for each label.
     findings: frozenset[str] = frozenset()
 
+    @property
+    def question(self) -> str | None:
+        asked = [turn["content"] for turn in self.messages or () if turn["role"] == "user"]
+        return asked[-1] if asked else self.prompt
+
+    @property
+    def answer(self) -> str | None:
+        """The text of the last turn, if it is the assistant's and holds nothing else."""
+        if self.messages is None:
+            return self.completion
+        last = self.messages[-1]
+        is_plain = last["role"] == "assistant" and not last.get("tool_calls") and not reasoning_of(last)
+        return last["content"] if is_plain else None
+
     def unpadded(self, values: list[int]) -> list[int]:
         return (
             [v for v, keep in zip(values, self.attention_mask, strict=True) if keep] if self.attention_mask else values
@@ -200,10 +214,12 @@ def _conversation(kind: str, turns: list[Any], cells: dict[str, Any]) -> Example
         raise RowError(f"it has {len(turns):,} turns and the limit is {MAX_TURNS:,}. Split it or remove it.")
     messages = [read_message(turn, number) for number, turn in enumerate(turns, 1)]
     last = messages[-1] if messages else {}
+    found = set()
     if last.get("role") == "assistant" and all(
         map(is_blank, (last["content"], last.get("tool_calls"), reasoning_of(last)))
     ):
-        messages.pop()
+        fields = (name for name, value in messages.pop().items() if name not in ("role", "weight") and value)
+        found = {finding(UNUSED, f"the field `{name}`") for name in fields if name != "content"}
     if all(message["role"] == "assistant" for message in messages):
         raise RowError("the conversation has no prompt. Add a user turn before the answer.")
     if "system" in cells and messages[0]["role"] != "system":
@@ -214,7 +230,7 @@ def _conversation(kind: str, turns: list[Any], cells: dict[str, Any]) -> Example
         tools = [{"type": "function", "function": function} for function in tools]
     kwargs = without_nulls(parsed(cells, "chat_template_kwargs", dict)) | ({"tools": tools} if tools else {})
     nulls = any(map(has_null_arguments, turns)) or (not isinstance(given, str) and "'default': None" in repr(given))
-    return Example(kind, messages, kwargs, findings=frozenset([NULLS] if nulls else []))
+    return Example(kind, messages, kwargs, findings=frozenset(found | ({NULLS} if nulls else set())))
 
 
 def _tokens(cells: dict[str, Any]) -> Example:

@@ -21,7 +21,7 @@ def as_text(value: object, name: str) -> str:
         return "".join(part.get("text") or "" for part in value)
     if not isinstance(value, str | int | float):
         raise RowError(f"`{name}` must be text, but is {str(value)[:80]}.")
-    return str(value)
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def parsed(cells: dict[str, Any], name: str, kind: type) -> Any:
@@ -68,6 +68,8 @@ def read_message(turn: object, number: int) -> Message:
     """Its `content` is text, its tool calls have parsed `arguments`, and a turn without a loss has a `weight` of 0."""
     message = {key.lower(): value for key, value in without_nulls(turn).items()} if isinstance(turn, dict) else {}
     role = str(message.pop("from", message.get("role"))).strip().lower()
+    if "value" in message and message.get("content") not in (None, "", message["value"]):
+        message["content (beside value)"] = message["content"]  # So that it is named as unused.
     content = as_text(message.pop("value", message.get("content", "")), f"content of turn {number}")
     if role == "function_call":
         calls = loads(content) if content.lstrip()[:1] in "[{" else content

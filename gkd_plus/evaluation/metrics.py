@@ -9,6 +9,7 @@ import runpy
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Protocol, Self
 
 from . import text
@@ -70,6 +71,12 @@ class OwnMetric:
         return [p.name for p in named if p.default is p.empty]
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
+        """A function that must have `references` is not given the samples that have none."""
+        applies = [each.reference is not None or "references" not in self._needed() for each in samples]
+        scores = iter(self._called_on(list(compress(samples, applies))) if any(applies) else ())
+        return [next(scores) if given else None for given in applies]
+
+    def _called_on(self, samples: Sequence[Sample]) -> list[float | None]:
         arguments, parameters = _arguments(samples), self._parameters()
         if not any(p.kind == p.VAR_KEYWORD for p in parameters):
             arguments = {p.name: arguments[p.name] for p in parameters if p.name in arguments}

@@ -10,11 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..distributed import any_rank, gathered, note, together
 from ..losses.divergences import Divergence
-from ..losses.functional import IGNORE
 from ..losses.single_pass import single_pass_loss
 from ..report.stored import Stored, write_samples
 from ..step import Step
-from ..types import FILLER, LOGITS, Packed, Row, Scores, Seq2SeqRow, Stats, count_targets
+from ..types import FILLER, LOGITS, Packed, Row, Scores, Stats, count_targets
 from .metrics import Metric, Sample
 from .sampler import EvaluationSampler
 from .text import behaviour, reference_scores
@@ -51,6 +50,7 @@ class SampleEvaluation:
     teacher_samples: dict[tuple[int, ...], list[int]]  # By prompt. They do not change between evaluations.
     metrics: Sequence[Metric]
     question_of: Callable[[Row], str]
+    answer_of: Callable[[Row], str | None]
     records: list[Stored] = field(default_factory=list)
     _shown_prompts: list[list[int]] = field(default_factory=list)
 
@@ -88,13 +88,11 @@ class SampleEvaluation:
 
     def _references(self, rows: Sequence[Row]) -> list[str | None]:
         """A row's own answer. The student's sample for a row that has none is compared with the teacher's."""
-        answers = [_last_answer(row) for row in rows]
-        if self.sampler.teacher is not None and self.source == "student":
-            written = iter(
-                self._teachers([row.prompt for row, answer in zip(rows, answers, strict=True) if not answer])
-            )
-            answers = [answer or next(written) for answer in answers]
-        return [self._text(answer) if answer else None for answer in answers]
+        answers = [self.answer_of(row) for row in rows]
+        if self.sampler.teacher is None or self.source != "student":
+            return answers
+        written = iter(self._teachers([row.prompt for row, answer in zip(rows, answers, strict=True) if not answer]))
+        return [answer or self._text(next(written)) for answer in answers]
 
     def _scores(self, samples: list[Sample]) -> list[dict[str, float]]:
         scores = [behaviour(each.ids, self.sampler.sampling.stop_ids) for each in samples]
@@ -109,7 +107,7 @@ class SampleEvaluation:
     def _record(self, row: Row, sample: Sample, scores: dict[str, float]) -> Stored:
         record: Stored = {"prompt": self.tokenizer.decode(row.prompt), "question": sample.question}
         record |= {"completion": sample.completion, "reference": sample.reference or "", "scores": scores}
-        return record | ({"reference_is_teachers": True} if sample.reference and not _last_answer(row) else {})
+        return record | ({"reference_is_teachers": True} if sample.reference and not self.answer_of(row) else {})
 
     def _pieces(self, ids: list[int]) -> list[str]:
         """Each token's text. Decoded alone, a token can lose its space or hold part of a character."""
@@ -144,11 +142,3 @@ class SampleEvaluation:
             for key, value in scores.items():
                 weighted.setdefault(key, []).append((value, scores["length"] if key == "divergence" else 1))
         return {key: sum(v * w for v, w in pairs) / sum(w for _, w in pairs) for key, pairs in weighted.items()}
-
-
-def _last_answer(row: Row) -> list[int]:
-    if not isinstance(row, Seq2SeqRow) and row.input_ids == row.prompt:  # Its answers are to earlier turns.
-        return []
-    end = max((i + 1 for i, label in enumerate(row.labels) if label != IGNORE), default=0)
-    start = max((i + 1 for i in range(end) if row.labels[i] == IGNORE), default=0)
-    return row.labels[start:end]

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-_DIGITS = r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?"  # The dash of "48-52" is no sign.
+_SIGN = r"(?:(?<![\w)])[-\u2212])?"  # The dash of "48-52" is none.
+_DIGITS = rf"{_SIGN}(?:\d+(?:,\d{{3}})*(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
 _NUMBER = re.compile(_DIGITS)
 _FINAL_ANSWER = re.compile(rf"(?:####|\\boxed\{{)\s*\$?({_DIGITS})")
 _BARE_NUMBER = re.compile(rf"\s*\$?({_DIGITS})\s*[.%]?\s*")
@@ -45,12 +46,17 @@ def final_number(reference: str) -> float | None:
     """None unless the text is a bare number, or marks one with `####` or `\\boxed{}`."""
     bare = _BARE_NUMBER.fullmatch(reference)
     found = [bare[1]] if bare else _FINAL_ANSWER.findall(reference)
-    return float(found[-1].replace(",", "")) if found else None
+    return _value(found[-1]) if found else None
+
+
+def _value(number: str) -> float:
+    numerator, _, denominator = number.replace(",", "").replace("\u2212", "-").partition("/")
+    return float(numerator) / float(denominator or 1)
 
 
 def _last_number(text: str) -> float | None:
     found = _FINAL_ANSWER.findall(text) or _NUMBER.findall(text)
-    return float(found[-1].replace(",", "")) if found else None
+    return _value(found[-1]) if found else None
 
 
 def answer_match(prediction: str, reference: str) -> float:
@@ -68,6 +74,8 @@ def _content_words(text: str) -> list[str]:
 
 def token_f1(prediction: str, reference: str) -> float:
     given, wanted = _content_words(prediction), _content_words(reference)
+    if not wanted:  # Such as the choice "A".
+        given, wanted = _Words().tokenize(prediction), _Words().tokenize(reference)
     if not given or not wanted:
         return float(given == wanted)
     return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))

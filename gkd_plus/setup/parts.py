@@ -115,7 +115,7 @@ class Parts:
     def sample_evaluation(self, sampler: EvaluationSampler, source: str = "student") -> SampleEvaluation:
         judge = self.step if self.plan.scores_any_row and source == "student" else None
         tokenizer, divergence = self.plan.student.tokenizer, self.divergence.divergence
-        task = self.plan.metrics, self.plan.question_of
+        task = self.plan.metrics, self.plan.question_of, self.plan.answer_of
         return SampleEvaluation(sampler, source, tokenizer, judge, divergence, self.teacher_samples, *task)
 
     def log_samples(self, window: Window) -> None:

@@ -16,7 +16,7 @@ from ..data.chat import PLAIN_TEMPLATE, Chat
 from ..data.collator import pad_id
 from ..data.dialect import dialect_of
 from ..data.encoding import Encoder
-from ..data.formats import read_example
+from ..data.formats import Example, read_example
 from ..data.lengths import Budget, position_limit
 from ..data.messages import RowError
 from ..data.prepare import Rows, prepare_dataset
@@ -139,15 +139,22 @@ class Plan:
             **shared,
         )
 
+    def _example_of(self, row: Row) -> Example | None:
+        with suppress(ValueError):  # A custom collator's row may have no cells that we can read.
+            if self.formatting_func is None:
+                return read_example(row.columns, checked_columns(self.args.dataset_columns))
+        return None
+
     def question_of(self, row: Row) -> str:
         """The last thing that the row asks, without the chat template."""
-        with suppress(ValueError):  # A custom collator's row may have no cells that we can read.
-            example = read_example(row.columns, checked_columns(self.args.dataset_columns))
-            if example is not None and self.formatting_func is None:
-                asked = [turn["content"] for turn in example.messages or () if turn["role"] == "user"]
-                if question := (asked[-1] if asked else example.prompt):
-                    return question
-        return self.student.tokenizer.decode(row.prompt, skip_special_tokens=True)
+        example = self._example_of(row)
+        return (example and example.question) or self.student.tokenizer.decode(row.prompt, skip_special_tokens=True)
+
+    def answer_of(self, row: Row) -> str | None:
+        """The row's last answer as it was written, since `max_length` may have cut its tokens."""
+        example, ids = self._example_of(row), row.last_answer
+        written = example and example.answer
+        return (written or self.student.tokenizer.decode(ids, skip_special_tokens=True)).strip() or None
 
     def prepare(self, dataset: Rows, split: str) -> Rows:
         if dataset is None:

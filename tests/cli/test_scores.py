@@ -80,10 +80,33 @@ def test_the_best_metric_is_checked_before_the_first_step(tmp_path, scored, comm
 def test_two_ranks_score_every_row_once(tmp_path, scored):
     (tmp_path / "asked.jsonl").write_text("".join(f'{{"question": "{"cat " * n}dog"}}\n' for n in range(5)))
     options = {"eval_dataset_name": tmp_path / "asked.jsonl", "per_device_eval_batch_size": 2, "lmbda": 0}
-    assert_succeeded(accelerate("zero3", 2, "-m", "gkd_plus", "gkd", *scored(**options)))
+    assert_succeeded(accelerate("zero3", 2, "--mixed_precision", "no", "-m", "gkd_plus", "gkd", *scored(**options)))
     run(["gkd", *scored(**options, output_dir=tmp_path / "alone")])
     several, alone = (read_run(tmp_path / name).columns for name in ("out", "alone"))
     for role in (0, 2):  # The base and the teacher.
         assert several[role].values("letters") == alone[role].values("letters")
         assert [row["reference"] for row in several[role].rows] == [row["reference"] for row in alone[role].rows]
     assert [len(column.rows) for column in several] == [5, 5, 5]
+
+
+def test_another_students_samples_do_not_replace_the_runs(zoo, tmp_path, scored, capsys):
+    run(["gkd", *scored(lmbda=0, max_new_tokens=3)])
+    run(["eval", *scored()])
+    own = read_run(tmp_path / "out")
+    run(["eval", "--student", str(zoo / "tied"), *scored()])
+    assert read_run(tmp_path / "out") == own and str(zoo / "tied") in capsys.readouterr().out
+    other = read_run(tmp_path / "out/other_students/tied").score("student", "letters")
+    assert json.loads((tmp_path / "out/eval.json").read_text())["student"]["letters"] == other.mean
+
+
+def test_a_resume_sets_aside_what_eval_measured(tmp_path, scored):
+    run(["gkd", *scored(lmbda=0, save_steps=2)])
+    run(["eval", *scored()])
+    run(["gkd", *scored(lmbda=0, max_steps=3, resume_from_checkpoint=True)])
+    assert {path.name for path in tmp_path.glob("out/earlier/1/samples/*")} == {"base-0.json", "student-0.json"}
+    assert [column.step for column in read_run(tmp_path / "out").columns] == [0, 3, None]
+
+
+def test_a_recipe_for_another_job_gets_a_hint(flags):
+    with pytest.raises(ValueError, match="--job seq2seq"):
+        run(["inspect", *flags("t5", "t5_teacher", max_target_length=8)])

@@ -175,6 +175,8 @@ def test_deepseek_gets_its_tool_calls_as_json_text(name):
             "`answer (repeated)` (2 rows), the column `context`",
         ),
         ({"messages": [turn("system", "a"), *chat("b", "c")], "system": "d"}, {}, "the column `system`"),
+        ({"messages": [turn("user", "a"), turn("assistant", "", refusal="No.")]}, {}, "the field `refusal`"),
+        ({"messages": [turn("user", "first", value="second"), turn("assistant", "c")]}, {}, "`content (beside value)`"),
     ],
 )
 @pytest.mark.parametrize("streaming", [False, True])

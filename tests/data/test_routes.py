@@ -16,7 +16,7 @@ from trl import DatasetMixtureConfig
 from gkd_plus.data import json_text
 from gkd_plus.data.causal_encoding import CausalEncoder
 from gkd_plus.data.encoding import Encoder
-from gkd_plus.data.formats import read_example
+from gkd_plus.data.formats import cells_of, read_example
 from gkd_plus.data.json_rows import json_rows
 from gkd_plus.data.lengths import Budget
 from gkd_plus.data.mixture import load_mixture
@@ -35,6 +35,7 @@ FILES = {
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
     "a.json.xz": lzma.compress(ARRAY.encode()),
     "titled.csv": f"Support answers,\n,\n{CSV}".encode(),
+    "fenced.csv": f"```csv\n{CSV}```\n".encode(),
     "headed.csv": f"Export, of March\n{CSV}".encode(),
     "wrapped.json": f'{{"version": 1.25, "train": {ARRAY}, "tags": ["a"]}}'.encode(),
     "data[1].jsonl": JSONL.encode(),
@@ -63,6 +64,12 @@ def test_every_route_gives_the_answers_as_typed(tmp_path, name, streaming, caplo
         assert answers(load_source(str(source), "train", streaming=streaming)) == ANSWERS
     parts = [{"path": str(path)}, {"path": str(path.parent)}, {"path": "csv", "data_files": str(path)}]
     assert answers(mixture(*parts, streaming=streaming)) == ANSWERS * 3 and not caplog.text
+
+
+@pytest.mark.parametrize("cell", ["Name the parts: input, output, text", "Fill in:\ninput, output\nand go on"])
+def test_a_cell_that_lists_known_names_is_no_header(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f'asked,said\n"{cell}",ok\n')
+    assert [cells_of(row) for row in load_source(str(tmp_path / "a.csv"), "train")] == [{"asked": cell, "said": "ok"}]
 
 
 def test_each_file_of_a_folder_is_read_or_named(tmp_path, caplog):

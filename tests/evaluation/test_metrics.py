@@ -3,6 +3,7 @@ import json
 import pytest
 from datasets import Dataset
 
+from gkd_plus.evaluation.metrics import OwnMetric, Sample
 from gkd_plus.evaluation.text import token_f1
 from gkd_plus.report.stored import read_samples
 from tests import tiny
@@ -84,3 +85,23 @@ def test_every_logged_name_may_choose_the_best_checkpoint(zoo, tmp_path):
 def test_a_bad_metric_is_named(zoo, tmp_path, metric, message):
     with pytest.raises(ValueError, match=message):
         trainer_for(zoo, tmp_path, [metric]).evaluate()
+
+
+def test_a_reference_is_whole_though_its_tokens_were_cut(zoo, tmp_path):
+    rows = [{"question": "cat", "answer": "dog runs " * 40 + "#### 7"}]
+    trainer_for(zoo, tmp_path, ["answer_match"], rows, max_length=32).evaluate()
+    assert read_samples(tmp_path)[0]["rows"][0]["reference"] == rows[0]["answer"]
+
+
+def test_a_function_that_needs_references_gets_only_rows_that_have_one():
+    metric = OwnMetric("longer", lambda completions, references: [len(each) for each in references])
+    assert metric.scores([Sample("q", "c", [], reference, {}) for reference in (None, "abc")]) == [None, 3]
+
+
+def test_answer_match_chooses_a_checkpoint_only_where_it_is_logged(zoo, tmp_path):
+    best = {"metric_for_best_model": "sample_answer_match"}
+    with pytest.raises(ValueError, match="Add it to `eval_metrics`"):
+        trainer_for(zoo, tmp_path, ["token_f1"], **best).train()
+    numbers = trainer_for(zoo, tmp_path, ["token_f1"], [{"question": "cat", "answer": "7"}], **best)
+    numbers.train()
+    assert "eval_sample_answer_match" in numbers.evaluate()

@@ -12,6 +12,11 @@ from gkd_plus.evaluation.text import answer_match, reference_scores, token_f1, v
         ("120-2", "-2", 0),
         ("It is -2", "-2", 1),
         ("\\boxed{7}, since 3 + 4", "3 + 4 = 7\n#### 7", 1),
+        ("It is \u22122", "-2", 1),
+        ("About .5", "0.5", 1),
+        ("It ends.5", "0.5", 0),
+        ("1/4", "3/4", 0),
+        ("0.75", "3/4", 1),
         ("I cannot say", "118", 0),
         ("It is in New York.", "new york", 1),
         ("Yorkshire", "York", 0),
@@ -32,6 +37,10 @@ def test_a_plain_number_is_matched_without_being_asked_for():
 )
 def test_token_f1(prediction, reference, expected):
     assert token_f1(prediction, reference) == pytest.approx(expected)
+
+
+def test_a_reference_that_is_only_an_article_still_counts():
+    assert [token_f1(sample, "A") for sample in ("A", "", "the")] == [1, 0, 0]
 
 
 def test_valid_json():
