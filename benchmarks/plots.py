@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from benchmarks/results/."""
+"""Draws the plot in docs/ from benchmarks/results/."""
 
 import json
 from pathlib import Path
@@ -27,22 +27,5 @@ def performance() -> None:
     figure.savefig(DOCS / "performance.png", dpi=90)
 
 
-def quality() -> None:
-    found = results("quality")
-    titles = {"divergence": "JSD (lower is better)", "rougeL": "ROUGE-L (higher)", "repetition": "Repetition (lower)"}
-    figure, axes = plt.subplots(1, 3, figsize=(10, 3.6), layout="constrained", sharey=True)
-    for axis, (score, title) in zip(axes, titles.items(), strict=True):
-        for name, result in found.items():
-            mean, low, high = result[score]
-            axis.errorbar(
-                mean, name, xerr=[[mean - low], [high - mean]], fmt="o", color=OURS if "steps" in result else OTHERS
-            )
-        axis.set_title(title)
-        axis.grid(axis="y", alpha=0.3)
-    axes[0].invert_yaxis()
-    figure.savefig(DOCS / "quality.png", dpi=90)
-
-
 if __name__ == "__main__":
     performance()
-    quality()

@@ -1,151 +1,192 @@
-"""Which method gives the better student? Distils SmolLM2-135M on Self-Instruct tasks, and judges it on others.
+"""The proving ground: each named method's task score against its wall time.
 
-All methods share their settings, which are fixed here. Each finished run is kept, so the study can be continued.
+One call trains one method with one seed, and keeps the result. With no method it prints the table of those kept.
+Choose settings with `--set` on the validation split. The test split takes only the settings in `METHODS`.
 """
 
 import argparse
 import json
+import statistics
+import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from datasets import Dataset
-from harness import CUDA, save
+import yaml
+from harness import CUDA, RESULTS, hardware
 from peft import LoraConfig
-from transformers import AutoTokenizer, TrainerCallback
+from tasks import TASKS, Rows, Task
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainerCallback
 
 import gkd_plus
-from gkd_plus.data.formats import read_example
+from gkd_plus.evaluation.text import COMPARISONS
+from gkd_plus.generation.sampling import Sampling, sample
+from gkd_plus.models.replica import replica
+from gkd_plus.report.results import score_of
 
-STUDENT = "HuggingFaceTB/SmolLM2-135M"
-METHODS: dict[str, dict[str, Any] | None] = {
-    "base": None,
-    "teacher": None,
-    "SFT": {"lmbda": 0.0, "distill_weight": 0.0, "ce_weight": 1.0},
-    "sequence KD": {"lmbda": 0.0, "seq_kd": True, "distill_weight": 0.0, "ce_weight": 1.0},
-    "supervised KD": {"lmbda": 0.0, "beta": 0.0},
-    "mixed GKD": {"lmbda": 0.5, "beta": 0.5},
-    "on-policy reverse KL": {"lmbda": 1.0, "beta": 1.0},
-    "TRL mixed GKD, equal time": {"lmbda": 0.5, "beta": 0.5},
-    "mixed GKD, head trained": {"lmbda": 0.5, "beta": 0.5},
-    "mixed forward KL": {"lmbda": 0.5, "beta": 0.0},
-    "mixed forward KL, head trained": {"lmbda": 0.5, "beta": 0.0},
+STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+UNTRAINED = {"base": STUDENT, "teacher": TEACHER, "prompted-base": STUDENT, "prompted-teacher": TEACHER}
+# `prompted` gives the teacher the task's system prompt, and `served` takes it from `--server_url`.
+PROMPTED = {"lmbda": 1.0, "max_steps": 16, "prompted": True}
+METHODS: dict[str, dict[str, Any]] = {
+    "on-policy": {"lmbda": 1.0},
+    "mixed": {"lmbda": 0.5, "seq_kd": True},
+    "sequence-kd": {"lmbda": 0.0, "seq_kd": True, "distill_weight": 0.0, "ce_weight": 1.0},
+    "supervised-kd": {"lmbda": 0.0, "beta": 0.0},
+    "prompted": PROMPTED,
+    "exact-server": PROMPTED | {"served": True},
+    "top-k-server": PROMPTED | {"served": True, "loss_top_k": 20},
+    "baked-prompt": PROMPTED | {"teacher_model_kind": "base"},
+    "trl-on-policy": {"beta": 0.5, "temperature": 0.9},  # With TRL's own DistillationTrainer.
 }
-SCORES = ("divergence", "rougeL", "stop_rate", "repetition")
+DTYPE = "bfloat16" if CUDA else "float32"
+FOLDER = RESULTS / "quality"
 
 
-class StopAfter(TrainerCallback):
-    """Stops at the end of the step that passes the limit, which favours the run that is limited."""
-
-    def __init__(self, seconds: float) -> None:
-        self.deadline = time.perf_counter() + seconds
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_training_stop |= time.perf_counter() > self.deadline
-
-
-def conversations(path: Path, tokenizer: Any, longest: int) -> Dataset:
-    """Only rows that need no cutting, because TRL would cut them differently."""
-    rows = []
-    for line in path.read_text().splitlines():
-        question, answer = read_example(json.loads(line)).messages
-        if len(tokenizer.encode(question["content"])) + len(tokenizer.encode(answer["content"])) <= longest:
-            rows.append({"messages": [question, answer]})
-    return Dataset.from_list(rows)
-
-
-def run(name: str, args: argparse.Namespace, done: dict[str, Any]) -> dict[str, Any]:
-    folder, tokenizer = args.output_dir / name.replace(" ", "_"), AutoTokenizer.from_pretrained(args.teacher)
-    shared = {
-        "use_cpu": not CUDA,
-        "bf16": CUDA,
-        "report_to": "none",
-        "save_strategy": "no",
-        "max_new_tokens": args.new_tokens,
+def scores(model: Any, tokenizer: Any, task: Task, rows: Rows, prompted: bool = False) -> dict[str, Any]:
+    """Of greedy samples. Every method is judged by this same code."""
+    system = [{"role": "system", "content": task.system_prompt}] * prompted
+    turns = [[*system, {"role": "user", "content": row["question"]}] for row in rows]
+    prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    config = GenerationConfig(max_new_tokens=task.new_tokens, eos_token_id=tokenizer.eos_token_id)
+    drawn = sample(replica(model), prompts, Sampling(config, model.device, batch_size=50), 0)
+    texts = tokenizer.batch_decode(drawn, skip_special_tokens=True)
+    values = [COMPARISONS[task.metric](text, row["answer"]) for text, row in zip(texts, rows, strict=True)]
+    score, stop_rate = score_of(values), statistics.fmean(ids[-1] == tokenizer.eos_token_id for ids in drawn)
+    print(f"{task.metric} {score}, stop rate {stop_rate:.2f}. The first samples: {texts[:4]}", flush=True)
+    return {
+        "score": round(score.mean, 4),
+        "interval": [round(score.low, 4), round(score.high, 4)],
+        "stop_rate": stop_rate,
     }
-    shared["teacher_model_init_kwargs"] = {"dtype": "bfloat16" if CUDA else "float32"}
-    common = {"teacher_model": args.teacher, "processing_class": tokenizer}
-    model, result = args.teacher if name == "teacher" else STUDENT, {}
-    if (method := METHODS[name]) is not None:
-        library: Any = gkd_plus
-        if name.startswith("TRL"):
-            from trl.experimental import gkd as library
-        options = {
-            "learning_rate": 1e-3,
-            "lr_scheduler_type": "constant",
-            "max_steps": args.steps,
-            "activation_checkpointing": False,
-        }
-        options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "logging_steps": 5}
-        head = ["lm_head"] if name.endswith("head trained") else None
-        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", modules_to_save=head, task_type="CAUSAL_LM")
-        data = conversations(args.train, tokenizer, args.longest)
-        trainer = library.GKDTrainer(
-            model,
-            args=library.GKDConfig(str(folder), **shared, **options, **method),
-            train_dataset=data,
-            peft_config=lora,
-            **common,
+
+
+class Curve(TrainerCallback):
+    """Scores the student a few times. The clock runs from the first step, and stops while it does so."""
+
+    def __init__(self, task: Task, rows: Rows, tokenizer: Any, points: int) -> None:
+        self.task, self.rows, self.tokenizer, self.points = task, rows, tokenizer, points
+        self.curve: list[dict[str, Any]] = []
+        self.seconds = self.since = 0.0
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.since = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        if state.global_step * self.points // state.max_steps > len(self.curve):
+            if CUDA:
+                torch.cuda.synchronize()
+            self.seconds += time.perf_counter() - self.since
+            point = {"step": state.global_step, "seconds": round(self.seconds, 1)}
+            self.curve.append(point | scores(model, self.tokenizer, self.task, self.rows))
+            self.since = time.perf_counter()
+
+
+def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve: Curve, folder: str) -> dict:
+    """Returns the run's own logs about its teacher and its time, as means over all steps."""
+    from datasets import Dataset
+
+    options = {"use_cpu": not CUDA, "bf16": CUDA, "report_to": "none", "save_strategy": "no", "seed": run.seed}
+    options |= {"model_init_kwargs": {"dtype": DTYPE}, "teacher_model_init_kwargs": {"dtype": DTYPE}}
+    options |= {"per_device_train_batch_size": task.rows_a_step, "max_steps": task.steps, "learning_rate": 1e-3}
+    options |= {"activation_checkpointing": False, "disable_tqdm": True}
+    rows: list[Any] = task.splits["train"]
+    if run.method.startswith("trl"):
+        from trl import DistillationConfig, DistillationTrainer
+
+        kind, config = DistillationTrainer, DistillationConfig
+        options["max_completion_length"] = task.new_tokens
+        rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+    else:
+        kind, config = gkd_plus.GKDTrainer, gkd_plus.GKDConfig
+        options["max_new_tokens"] = task.new_tokens
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    parts = {"train_dataset": Dataset.from_list(rows), "processing_class": curve.tokenizer, "callbacks": [curve]}
+    options |= METHODS[run.method] | settings
+    options |= {"logging_strategy": "steps", "logging_steps": options["max_steps"]}
+    if options.pop("prompted", False):
+        options["teacher_system_prompt"] = task.system_prompt
+    if options.pop("served", False):
+        if run.server_url is None:
+            raise SystemExit(f"Serve {TEACHER} in {DTYPE} as docs/teachers.md shows, and give --server_url.")
+        options |= {"teacher_model_server_url": run.server_url, "max_length": 256}
+    teacher: str | None = TEACHER
+    if "teacher_model_kind" in options:
+        teacher = options["teacher_model_init_kwargs"] = None
+    trainer = kind(model=STUDENT, teacher_model=teacher, args=config(folder, **options), peft_config=lora, **parts)
+    trainer.train()
+    logs = trainer.state.log_history[0]
+    return {name: round(x, 4) for name, x in logs.items() if name.startswith(("teacher_", "time/", "completion_"))}
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = {key: yaml.safe_load(value) for key, _, value in (each.partition("=") for each in args.set)}
+    if settings and args.split == "test":
+        raise SystemExit("Settings are chosen on the validation split. Put the chosen ones into METHODS.")
+    name = " ".join([args.method, *(f"{key}={value}" for key, value in sorted(settings.items()))])
+    path = FOLDER / f"{args.task}.json"
+    key = {"method": name, "split": args.split, "seed": None if args.method in UNTRAINED else args.seed}
+    if any(key.items() <= result.items() for result in kept(path)):
+        print(f"{name} has been run already. To run it again, remove it from {path}.")
+        return
+    task, tokenizer = TASKS[args.task](args.data), AutoTokenizer.from_pretrained(STUDENT)
+    curve = Curve(task, task.splits[args.split], tokenizer, args.points)
+    logs = {}
+    if args.method in UNTRAINED:
+        model = AutoModelForCausalLM.from_pretrained(UNTRAINED[args.method], dtype=DTYPE).to("cuda" if CUDA else "cpu")
+        found = scores(model, tokenizer, task, curve.rows, prompted=args.method.startswith("prompted"))
+        curve.curve.append({"step": 0, "seconds": 0.0} | found)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            logs = trained(args, task, settings, curve, folder)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    result = key | {"settings": METHODS.get(args.method, {}) | settings, "hardware": hardware(), "curve": curve.curve}
+    result |= {"logs": logs}
+    path.write_text("[\n" + ",\n".join(map(json.dumps, [*kept(path), result])) + "\n]\n")
+
+
+def kept(path: Path) -> list[dict[str, Any]]:
+    return json.loads(path.read_text()) if path.exists() else []
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    """Medians over seeds."""
+    curves = defaultdict(list)
+    for result in results:
+        curves[result["method"]].append(result["curve"])
+    ends = [curves[name][0][0]["score"] for name in ("base", "teacher") if name in curves]
+    goal = ends[0] + 0.8 * (ends[1] - ends[0]) if len(ends) == 2 else float("inf")
+    lines = [
+        "| Method | Seeds | Score | Stop rate | Seconds | Seconds to 80% of the gap |",
+        "|---|---|---|---|---|---|",
+    ]
+    for method, runs in curves.items():
+        score, stops, seconds = (
+            statistics.median(run[-1][key] for run in runs) for key in ("score", "stop_rate", "seconds")
         )
-        trainer.generation_config.eos_token_id = [0, tokenizer.eos_token_id]  # TRL would stop on the base's EOS only.
-        if name.startswith("TRL"):
-            trainer.add_callback(StopAfter(done["mixed GKD"]["seconds"]))
-        start = time.perf_counter()
-        trainer.train()
-        result = {"seconds": time.perf_counter() - start, "steps": trainer.state.global_step, "train_rows": len(data)}
-        trainer.save_model()
-        model = str(folder)
-
-    test = Dataset.from_list([json.loads(line) for line in args.test.read_text().splitlines()])
-    config = gkd_plus.GKDConfig(
-        str(folder), **shared, lmbda=1.0, beta=0.5, max_prompt_length=args.longest, eval_generate=True
-    )
-    judge = gkd_plus.GKDTrainer(model, args=config, train_dataset=test, **common)
-    return result | judge_samples(judge, folder)
-
-
-def judge_samples(judge: Any, folder: Path) -> dict[str, Any]:
-    """The scores of each test row's greedy sample."""
-    rows = sorted(judge.row_reader()(list(judge.train_dataset)), key=lambda row: len(row.prompt))
-    samples = judge.distillation_parts.sample_evaluation(judge.distillation_parts.evaluation_sampler())
-    with torch.no_grad(), judge.accelerator.autocast():
-        for start in range(0, len(rows), 44):
-            samples.add(rows[start : start + 44])
-    (folder / "samples.json").write_text(json.dumps(samples.records))
-    scores = {name: [record["scores"].get(name, 0.0) for record in samples.records] for name in SCORES}
-    return {"per_row": scores}
-
-
-def interval(values: Any) -> list[float]:
-    means = np.random.default_rng(0).choice(values, (5000, len(values))).mean(1)
-    return [round(float(x), 4) for x in (np.mean(values), *np.percentile(means, [2.5, 97.5]))]
+        interval = " ({:.2f} to {:.2f})".format(*runs[0][-1]["interval"]) if len(runs) == 1 else ""
+        reached = statistics.median(
+            next((p["seconds"] for p in run if p["score"] >= goal), float("inf")) for run in runs
+        )
+        times = ["", ""] if method in UNTRAINED else [f"{seconds:.0f}", f"{reached:.0f}".replace("inf", "not reached")]
+        seeds = "" if method in UNTRAINED else len(runs)
+        lines.append(f"| {method} | {seeds} | {score:.2f}{interval} | {stops:.2f} | {' | '.join(times)} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("train", type=Path, help="JSONL with instruction, input and output")
-    parser.add_argument("test", type=Path)
-    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--steps", type=int, default=32)
-    parser.add_argument("--new_tokens", type=int, default=64)
-    parser.add_argument("--longest", type=int, default=192, help="the most tokens in a training row or a test prompt")
-    args = parser.parse_args()
-    done: dict[str, Any] = {}
-    for name in METHODS:
-        path = args.output_dir / f"{name}.json"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(run(name, args, done)))
-        done[name] = json.loads(path.read_text())
-    results = {}
-    for name, result in done.items():
-        rows = result["per_row"]
-        results[name] = {key: value for key, value in result.items() if key != "per_row"}
-        results[name] |= {score: interval(rows[score]) for score in SCORES}
-        for score in ("divergence", "rougeL", "repetition"):
-            paired = np.subtract(rows[score], done["mixed GKD"]["per_row"][score])
-            results[name][f"{score} minus mixed GKD"] = interval(paired)
-    save("quality", results)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("method", nargs="?", choices=[*UNTRAINED, *METHODS])
+    parser.add_argument("--split", choices=("validation", "test"), default="validation")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", nargs="+", default=[], metavar="OPTION=VALUE", help="options to try instead")
+    parser.add_argument("--points", type=int, default=3, help="how many times the student is scored")
+    parser.add_argument("--data", type=Path, help="the folder of a task's public data")
+    parser.add_argument("--server_url", help="for the methods whose teacher is on a server")
+    options = parser.parse_args()
+    if options.method:
+        run(options)
+    print(table([result for result in kept(FOLDER / f"{options.task}.json") if result["split"] == options.split]))
