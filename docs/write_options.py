@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 
 import gkd_plus
-from gkd_plus.setup import options
+from gkd_plus.setup import options, teacher_options
 
 PAGE = Path(__file__).with_name("options.md")
 OPENING = """# Options
@@ -17,6 +17,8 @@ CONFIGS = ("GKDConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "Ada
 GROUPS = {
     "Divergence": options.DivergenceOptions,
     "Teacher": options.TeacherNameOptions,
+    "Teachers on a server, and the student as its own": teacher_options.TeacherKindOptions,
+    "What the teacher alone sees": teacher_options.TeacherPromptOptions,
     "Hidden states": options.HiddenOptions,
     "Language models": options.TokenOptions,
     "Sampling": options.GenerationOptions,

@@ -84,7 +84,8 @@ def together() -> Iterator[None]:
         failure = error
     if not any_rank(failure is not None):
         return
-    kind = type(failure) if failure and type(failure).__module__ == "builtins" else RuntimeError
+    takes_a_message = failure and type(failure).__module__.partition(".")[0] in ("builtins", "gkd_plus")
+    kind = type(failure) if failure and takes_a_message else RuntimeError
     reports = gathered([(kind, f"{failure} (on rank {rank()})")] if failure else [])
     if failure:
         raise failure

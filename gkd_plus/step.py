@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -67,25 +68,31 @@ class Step:
     def loss(self, model: nn.Module, rows: Sequence[Row], counts: Sequence[float] | None = None) -> Tensor:
         """A micro-batch's share of the step's loss, or with no `counts` its own mean. It never waits for the device."""
         counts = [term.count(rows) for term in self.terms] if counts is None else counts
-        packed = self.layout.pack(rows)
+        packed, needs = self.layout.pack(rows), self._needs()
         shares: list[Tensor] = []
+        stack = ExitStack()
+
+        @cache
+        def teachers_scores() -> Scores:
+            with self.stopwatch.timing("teacher"):
+                scores = stack.enter_context(self.teacher.score(rows, needs))
+            self.tally.watch_teacher(scores)
+            return scores
 
         def apply_terms(student: Scores) -> list[Tensor]:
             """Runs twice inside the student's call: at its head with the logits, and at its end with the rest."""
             losses = []
             for term, count in zip(self.terms, counts, strict=True):
                 if (LOGITS in term.reads) == (student.logits is not None):
-                    loss, stats = term(student, teacher, packed, count or 1)
+                    loss, stats = term(student, teachers_scores(), packed, count or 1)
                     self.tally.update(stats)
                     losses.append(loss)
             shares.extend(loss.detach() for loss in losses)
             return losses
 
-        with ExitStack() as stack:
-            with self.stopwatch.timing("teacher"):
-                teacher = stack.enter_context(self.teacher.score(rows, self._needs()))
-            if teacher.logits is not None:
-                self.tally.watch_teacher(teacher.logits.has_broken_states())
+        with stack:
+            if not self.teacher.is_remote:
+                teachers_scores()
             loss = self.student(model, packed, self._reads(), apply_terms).float()
         # FSDP's mixed precision rounds what a model returns, so the value is taken from before that.
         return sum((share.to(loss) for share in shares), loss - loss.detach())

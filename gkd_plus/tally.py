@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from accelerate.utils import reduce
 from torch import Tensor
 
-from .distributed import gathered, rank, world_size
-from .types import Stats
+from .distributed import gathered, rank, together, world_size
+from .types import Scores, Stats
 
 _ROOM = 256  # For sums and counts. The reduction has one size, so that ranks that disagree on names cannot hang.
 
@@ -22,6 +22,7 @@ class Tally:
         self._own: dict[str, tuple[Tensor | float, Tensor | float]] = {}  # This rank's, since the last reduction.
         self._not_finite: Tensor | float = 0.0
         self._broken_teacher: Tensor | float = 0.0
+        self._failure: Exception | None = None  # The teacher's first on this rank.
         self._settled: dict[str, tuple[float, float]] | None = None  # All ranks', since the last flush.
 
     def add(self, name: str, total: Tensor | float, count: Tensor | float = 1) -> None:
@@ -35,8 +36,18 @@ class Tally:
     def watch(self, loss: Tensor) -> None:
         self._not_finite = self._not_finite + self._detached(loss.isfinite().all().logical_not())
 
-    def watch_teacher(self, is_broken: Tensor) -> None:
-        self._broken_teacher = self._broken_teacher + self._detached(is_broken)
+    def watch_teacher(self, scores: Scores) -> None:
+        self.update(scores.stats)
+        self._failure = self._failure or scores.failure
+        if scores.logits is not None:
+            self._broken_teacher = self._broken_teacher + self._detached(scores.logits.has_broken_states())
+
+    def raise_any_failure(self) -> None:
+        """Raise the teacher's failure on all ranks, if any of them has one. All ranks must call this."""
+        failure, self._failure = self._failure, None
+        with together():
+            if failure is not None:
+                raise failure
 
     def close_step(self, step: int) -> None:
         """Call this on all ranks before the update. An overflow of fp16 gradients is the scaler's business."""
@@ -72,7 +83,8 @@ class Tally:
         vector = torch.cat([self._vector(values[:_ROOM], _ROOM), about_rank])
         read = (reduce(vector, "sum") if world_size() > 1 else vector).tolist()
         not_finite, broken_teacher, fingerprints = (read[_ROOM + i :: 3] for i in range(3))
-        if any(broken_teacher):
+        if any(broken_teacher):  # As the stand-ins of a teacher that has failed are.
+            self.raise_any_failure()
             raise broken_teacher_error(f"{when} on {_ranks(broken_teacher)}")
 
         if len(set(fingerprints)) == 1 and len(values) <= _ROOM:

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from .losses.functional import IGNORE
-from .losses.single_pass import Projection
+from .losses.single_pass import Projection, Targets
 
 # What a model can be asked for. Terms name these in `needs` and `reads`, and teachers in `provides`.
-LOGITS = "logits"  # Of the targets, as a `Projection`.
+LOGITS = "logits"  # Of the targets: a student's as a `Projection`, and a teacher's as any `Targets`.
 WHOLE_LOGITS = "whole_logits"  # At every position of the model's own layout.
 STATES = "states"  # A layer's output. Terms ask for each by its `layer_name`.
 ROUTER_LOSS = "router_loss"  # A mixture of experts' balancing loss.
@@ -141,8 +142,18 @@ def to_device(values: Sequence[float] | Tensor, device: torch.device, dtype: tor
 class Scores:
     """What a model says about a micro-batch."""
 
-    logits: Projection | None = None
+    logits: Targets | None = None
     values: Mapping[str, Tensor] = field(default_factory=dict)  # Whatever else was asked for, by name.
+    stats: Stats = field(default_factory=dict)  # A teacher's own logs.
+    # Why a teacher's logits are only stand-ins. To raise it at once would leave the other ranks waiting, so the step
+    # runs to its end and then raises it on all of them, before the update.
+    failure: Exception | None = None
+
+    @property
+    def projection(self) -> Projection:
+        """For the logits of a model whose head is at hand, as the student's always is."""
+        assert isinstance(self.logits, Projection)
+        return self.logits
 
 
 class Rollout(Protocol):
@@ -163,6 +174,9 @@ class Teacher(Protocol):
     """Scores rows. All ranks call each method together. A subclass needs only `provides` and `score`."""
 
     provides: frozenset[str]
+    # Its scores are computed elsewhere, and `score` makes no collective call. The student then need not wait for them
+    # until it has reached its head.
+    is_remote: bool = False
 
     def score(self, rows: Sequence[Row], needs: frozenset[str]) -> AbstractContextManager[Scores]:
         """The scores are valid inside the block, so a sharded head can stay gathered for just that long."""
@@ -172,6 +186,13 @@ class Teacher(Protocol):
         return None
 
     def after_update(self, student: nn.Module) -> None:
+        return None
+
+    def save(self, checkpoint: Path, write: bool) -> None:
+        """For a teacher that changes during training. Only the ranks that `write` may touch the folder."""
+        return None
+
+    def load(self, checkpoint: Path) -> None:
         return None
 
 

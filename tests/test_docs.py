@@ -84,7 +84,7 @@ def test_commands_run(page, workplace):
         elif line.startswith("make "):
             assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
         elif (words := own_command(line)) and words != ["check"]:  # `tests/cli/test_check.py` runs that.
-            shorter = [] if words[0] in ("shrink", "report", "init", "copy") else ["--max_steps=1"]
+            shorter = [] if words[0] in ("shrink", "report", "init", "copy", "generate") else ["--max_steps=1"]
             run(words + shorter + ["--max_new_tokens=4"] * bool(shorter and words[0] not in ("embedding", "sft")))
 
 

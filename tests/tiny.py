@@ -90,6 +90,7 @@ def save_zoo(folder):
         "tied": model(tie_word_embeddings=True),
         "teacher": model(**big, vocab_size=VOCAB + 128),
         "tied_teacher": model(**big, tie_word_embeddings=True),
+        "wide_teacher": model(seed=2, width=64, vocab_size=VOCAB + 64),  # vLLM needs heads of at least 32.
         "gpt2": model("gpt2", max_position_embeddings=64),
         "t5": model("t5"),
         "t5_teacher": model("t5", **big),

@@ -7,7 +7,8 @@ import trl
 from accelerate import PartialState
 from trl import get_peft_config, get_quantization_config
 
-from ..setup.options import EVAL_METRICS, option
+from ..setup.option_checks import option
+from ..setup.options import EVAL_METRICS
 
 __all__ = ["ModelConfig", "ScriptArguments", "get_kbit_device_map", "get_peft_config", "get_quantization_config"]
 

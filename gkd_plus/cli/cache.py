@@ -1,4 +1,4 @@
-"""`gkd-plus cache`. It loads the teacher alone."""
+"""`gkd-plus cache`. It needs no student, and has one teacher at a time."""
 
 from pathlib import Path
 
@@ -9,13 +9,14 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from ..data.collator import RowCollator, RowReader
 from ..distributed import rank
-from ..setup.models import load_local_teacher
 from ..setup.plan import Plan
 from ..setup.sampling import sampling_of
+from ..setup.teacher_plan import TeacherPlan
+from ..setup.teachers import fingerprint_of, separate_teacher
 from ..teachers import cache_format
 from ..teachers.cache_writer import CacheWriter
 from ..teachers.cached import Split, splits_of
-from ..teachers.identity import teacher_fingerprint
+from ..teachers.prompted import PromptedTeacher
 from .recipe import Recipe
 from .sft_rows import sft_rows
 
@@ -29,16 +30,28 @@ def cache(recipe: Recipe) -> None:
     training, held_out = recipe.datasets()
     if not all(hasattr(data, "__len__") for data in (training, held_out) if data is not None):
         raise ValueError("A stream cannot be cached. Turn `dataset_streaming` off for this command.")
-    folder, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
+    root, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
     plan = recipe.plan()
+    for teacher in plan.teachers:
+        if teacher.kind or (teacher.server is not None and not teacher.server.is_exact):
+            raise ValueError(
+                f"A cache holds the hidden states of a model that has a name, which {teacher.server or teacher.name} "
+                "cannot fill it with. Name the model, and load it here or serve it for its hidden states."
+            )
     splits = (_sft_splits if recipe.job == "sft" else _splits)(plan, training, held_out)
     one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
     precision = {"mixed_precision": args.mixed_precision, "deepspeed_plugin": args.deepspeed_plugin}
     accelerator = Accelerator(gradient_accumulation_plugin=one_batch, **precision)
-    fingerprint = teacher_fingerprint(args.teacher_model_name_or_path, plan.teacher_kwargs)
-    writer = CacheWriter(folder, load_local_teacher(plan, accelerator), args.per_device_eval_batch_size, args.seed)
-    assert plan.teacher is not None
-    manifest = writer.write(splits, plan.teacher, fingerprint)
+    for teacher in plan.teachers:
+        _write(plan, teacher, root / (teacher.id or ""), plan.splits_for(teacher, splits), accelerator)
+
+
+def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], accelerator: Accelerator) -> None:
+    assert teacher.info is not None
+    built, prompt = separate_teacher(plan, teacher, accelerator), plan.teacher_prompt()
+    built = built if prompt is None else PromptedTeacher(built, prompt)
+    writer = CacheWriter(folder, built, plan.as_teacher_sees(), plan.args.per_device_eval_batch_size, plan.args.seed)
+    manifest = writer.write(splits, teacher.info, fingerprint_of(teacher))
     if rank() == 0:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
         size = sum((folder / name).stat().st_size for name in manifest["shards"])

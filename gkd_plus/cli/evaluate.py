@@ -57,9 +57,11 @@ def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, di
     check_own_metrics(plan, rows)
     base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
     results = {"base": _sample_metrics(base, "base")}
-    teachers = {} if base.teacher_model is None else {"teacher": teachers_sample_metrics(base)}
-    recipe.args.teacher_model_init_kwargs = None
-    loaded = {"teacher_model": base.teacher_model, "processing_class": base.processing_class}
+    teachers = {"teacher": teachers_sample_metrics(base)} if base.distillation_parts.writing_teacher else {}
+    loaded = {"processing_class": base.processing_class}
+    if base.teacher_model is not None:
+        loaded["teacher_model"] = base.teacher_model
+        recipe.args.teacher_model_init_kwargs = None
     known = base.distillation_parts.teacher_samples
     del base
     trained = recipe.trainer(rows, rows, kind, model=student, peft_config=None, **loaded)
@@ -74,6 +76,9 @@ def _for_sampling(recipe: Recipe) -> Recipe:
         args.packing, args.eval_packing, args.loss_type, args.label_smoothing_factor = False, None, "nll", 0.0
         recipe = replace(recipe, job="gkd", args=args, samples=None)
     args = recipe.args
+    if args.teacher_model_kind in ("base", "ema", "live"):  # The student is compared with what it started from.
+        args.teacher_model_kind, args.teacher_model_name_or_path = None, recipe.model.model_name_or_path
+        args.teacher_model_init_kwargs = args.model_init_kwargs
     args.eval_generate, args.teacher_cache_dir, args.hidden_weight, args.use_vllm = True, None, 0.0, False
     args.seq_kd, args.distill_weight, args.metric_for_best_model = False, args.distill_weight or 1.0, None
     return recipe

@@ -14,6 +14,7 @@ MAIN_OPTIONS = {
     "Models and data": [
         ("model_name_or_path", _ALL, "the student: a hub id or a folder"),
         ("teacher_model_name_or_path", _ALL, "the teacher"),
+        ("teacher_model_server_url", _CAUSAL, "the vLLM or SGLang server that runs it, if the job should not"),
         ("dataset_name", _ALL, "a JSONL, JSON, CSV or Parquet file, a folder or a hub id"),
         ("dataset_columns", _ALL, 'your own column names, such as \'{"question": "query"}\''),
         ("max_length", "gkd sft embedding", "the most tokens in a row"),
@@ -26,6 +27,7 @@ MAIN_OPTIONS = {
         ("ce_weight", _ALL, "the weight of cross-entropy beside the divergence"),
         ("max_new_tokens", _TOKENS, "the most tokens in a sample"),
         ("temperature", _SAMPLING, "of sampling"),
+        ("teacher_system_prompt", _SAMPLING, "a prompt that only the teacher sees"),
         ("packing", "sft", "join short rows into long ones"),
     ],
     "Training": [
@@ -80,8 +82,8 @@ _DECLARED_IN = {
     "transformers": "training_args.py training_args_seq2seq.py",
     "trl": "trainer/base_config.py trainer/sft_config.py trainer/model_config.py experimental/gkd/gkd_config.py "
     "scripts/utils.py",
-    "gkd_plus": "setup/options.py cli/arguments.py trainers/gkd.py trainers/sft.py trainers/seq2seq.py "
-    "trainers/embedding.py",
+    "gkd_plus": "setup/options.py setup/teacher_options.py cli/arguments.py trainers/gkd.py trainers/sft.py "
+    "trainers/seq2seq.py trainers/embedding.py",
 }
 _FOR_EMBEDDINGS = {"sentence_transformers": "base/training_args.py sentence_transformer/training_args.py"}
 

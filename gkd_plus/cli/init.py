@@ -20,7 +20,8 @@ from ..data.sources import has_splits, load_source
 from ..data.summary import STREAM_ROWS, Summary, summarized
 from ..evaluation.text import final_number, valid_json
 from ..losses.functional import IGNORE
-from ..setup.plan import Plan, make_plan
+from ..setup.plan import Plan
+from ..setup.planning import make_plan
 from ..teachers.compatibility import describe
 from ..terminal import printable
 from ..trainers.gkd import GKDConfig
@@ -73,9 +74,10 @@ def init(
     lora = LoraConfig(
         r=_RANK, target_modules="all-linear", modules_to_save=["lm_head"] if plan.must_learn_to_stop else None
     )
-    assert plan.teacher is not None
+    teachers = plan.teachers[0].info
+    assert teachers is not None
     loading = {"dtype": getattr(torch, dtype)}
-    place = fit(machine, measure(plan.student.config, loading, lora), measure(plan.teacher.config, loading), length)
+    place = fit(machine, measure(plan.student.config, loading, lora), measure(teachers.config, loading), length)
     names: list[Line] = [("model_name_or_path", student, ""), ("teacher_model_name_or_path", teacher, "")]
     names += [("dataset_name", source, ""), ("output_dir", args.output_dir, "")]
     if data.columns:

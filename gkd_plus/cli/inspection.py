@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from .._compat import use_one_gpu
-from ..data.prepare import FEATURES, Rows, is_prepared, named_splits, tokenized
+from ..data.collator import RowCollator
+from ..data.prepare import Rows, is_prepared, named_splits, tokenized
 from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
 from ..setup.plan import Plan
 from ..terminal import printable, table
 from .arguments import get_peft_config
-from .memory import Work, estimate, measure
+from .memory import Work, as_one, estimate, measure
 from .recipe import Recipe
 from .sft_rows import sft_rows
 
@@ -27,7 +28,12 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     use_one_gpu(recipe.args)  # How the run is launched is not known yet.
     training, held_out = recipe.datasets()
     plan = recipe.plan(quiet=True)
-    print(f"Student: {plan.student.name}\nTeacher: {plan.teacher.name if plan.teacher else 'none'}")
+    print(printable(f"Student: {plan.student.name}"))
+    for each in plan.teachers:
+        served = f", at {each.server}" if each.server else ""
+        print(printable(f"Teacher{f' `{each.id}`' if each.id else ''}: {each.name}{served}"))
+    if not plan.teachers:
+        print("Teacher: none")
     print(f"Compatible, over {plan.compatibility.vocab:,} tokens. Stop ids: {plan.compatibility.stop_ids}.")
     for message in plan.compatibility.notes:
         print(f"  {printable(message)}")
@@ -58,11 +64,12 @@ def _show_findings(plan: Plan, dataset: Dataset, split: str) -> Dataset:
     prepared = dataset if is_prepared(dataset) else tokenized(dataset, encoder, split, plan.args.dataset_num_proc)
     summary = summarized(prepared, split)
     summary.refuse_if_empty(encoder.budget.prompt_room())
-    prepared = prepared.select_columns(list(FEATURES))
     if summary.dropped:
         prepared = prepared.filter(len, input_columns="input_ids")
     formats = Counter(
-        name for part in prepared.with_format("arrow").iter(10_000) for name in part["format"].to_pylist()
+        name
+        for part in prepared.select_columns("format").with_format("arrow").iter(10_000)
+        for name in part["format"].to_pylist()
     )
     print(f"\n{split} set. Format: {', '.join(f'{name} ({count:,} rows)' for name, count in formats.most_common())}")
     print(printable("\n".join([summary.counts, *summary.findings.messages(split)])))
@@ -83,6 +90,9 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))
     for index in range(min(rows, len(prepared))):
         print(f"\nRow {index}, with supervised tokens inside [[ ]]:\n{_highlighted(plan, prepared[index])}")
+        if plan.prompts_teacher:
+            (row,) = RowCollator(plan.encoder(training=True), plan.batches).rows([prepared[index]])
+            print(f"As the teacher sees it:\n{_highlighted(plan, vars(plan.as_teacher_sees()(row)))}")
     return int(joined["row tokens"].max())
 
 
@@ -99,7 +109,9 @@ def _highlighted(plan: Plan, row: dict[str, Any]) -> str:
 def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
     args = plan.args
     student = measure(plan.student.config, plan.student_kwargs, get_peft_config(recipe.model))
-    teacher = measure(plan.teacher.config, plan.teacher_kwargs) if plan.teacher and not args.teacher_cache_dir else None
+    teachers = [measure(each.info.config, each.kwargs) for each in plan.teachers if each.info and each.is_loaded_here]
+    if any(each.kind in ("base", "ema") for each in plan.teachers) and not student.adapted:
+        teachers.append(student)
     length, window = longest, args.per_device_train_batch_size * args.gradient_accumulation_steps
     if plan.generation is not None:
         length = min(longest + plan.generation.max_new_tokens * plan.generates, plan.encoder(True).budget.length)
@@ -107,6 +119,6 @@ def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
     tokens = args.per_device_train_batch_size * length
     sampled = window * length * plan.generates
     work = Work(tokens, sampled, args.activation_checkpointing, args.gradient_accumulation_steps > 1)
-    layouts = estimate(student, teacher, ranks, work)
+    layouts = estimate(student, as_one(teachers), ranks, work)
     print(f"\nEstimated GiB on each of {ranks} ranks (computed, not measured; `--ranks` changes the count):")
     print(table({part: {name: f"{row[part]:.1f}" for name, row in layouts.items()} for part in layouts["ddp"]}))

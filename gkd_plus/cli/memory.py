@@ -1,6 +1,6 @@
 """Estimates the memory of one rank from the models' configs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,6 +63,16 @@ def measure(config: PreTrainedConfig, kwargs: dict[str, Any], peft_config: PeftC
         kv_share = (text.num_key_value_heads or 1) / text.num_attention_heads
     layers, width = sum(depths(config).values()), text.hidden_size
     return Size(parameters, trainable, text.vocab_size * width, tied, layers, width, int(width * kv_share), each)
+
+
+def as_one(teachers: list[Size]) -> Size | None:
+    """Several teachers hold all their weights and all their heads at once."""
+    if not teachers:
+        return None
+    parameters = sum(each.parameters for each in teachers)
+    head, layers = sum(each.head for each in teachers), sum(each.layers for each in teachers)
+    each_weight = sum(each.weights for each in teachers) / parameters
+    return replace(teachers[0], parameters=parameters, bytes_each=each_weight, head=head, layers=layers)
 
 
 def estimate(student: Size, teacher: Size | None, ranks: int, work: Work) -> dict[str, dict[str, float]]:

@@ -15,7 +15,8 @@ from ..data.sources import has_splits, load_source
 from ..distributed import main_first
 from ..evaluation.metrics import resolve_metrics
 from ..setup.metric_checks import check_best_metric, check_own_metrics
-from ..setup.plan import Plan, make_plan
+from ..setup.plan import Plan
+from ..setup.planning import make_plan
 from .arguments import (
     ModelConfig,
     SampleArguments,

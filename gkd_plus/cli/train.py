@@ -11,6 +11,7 @@ from ..report.results import read_run
 from ..report.summary import summary
 from ..runs.integrity import checkpoint_to_resume
 from ..runs.progress import use_progress_bar
+from ..setup.parts import Parts
 from .evaluate import measure_models, teachers_sample_metrics
 from .recipe import PREDICTION_METRICS, Recipe, parse_recipe
 
@@ -56,8 +57,12 @@ def _evaluate_at_the_end(trainer: Trainer) -> None:
     state = trainer.state
     if not any("eval_runtime" in entry and entry["step"] == state.global_step for entry in state.log_history):
         trainer.evaluate()
-    if getattr(trainer.args, "eval_generate", False) and trainer.teacher_model is not None:
+    if getattr(trainer.args, "eval_generate", False) and _teacher_writes(trainer.distillation_parts):
         teachers_sample_metrics(trainer)
+
+
+def _teacher_writes(parts: Parts) -> bool:
+    return parts.plan.scores_any_row and parts.writing_teacher is not None
 
 
 def text_metrics(tokenizer: PreTrainedTokenizerBase, found: EvalPrediction) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,6 +13,7 @@ from .findings import (
     LOST,
     TOOLS,
     UNKNOWN,
+    UNUSED,
     finding,
 )
 from .formats import PLACE_COLUMN, Example, Item, read_example
@@ -53,6 +54,17 @@ def place_of(row: object, index: int, split: str) -> str:
     return (row.get(PLACE_COLUMN) if isinstance(row, Mapping) else None) or f"row {index} of the {split}"
 
 
+class TeachersCheck(Protocol):
+    """What a teacher needs of each row."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that it reads, in lower case."""
+
+    def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
+        """Raises `RowError`, or returns its findings."""
+
+
 @dataclass
 class Encoder:
     """What causal and encoder-decoder rows share: reading, checks, and errors that name the row."""
@@ -64,6 +76,11 @@ class Encoder:
     needs_answer: bool = False
     vocab: int | None = None  # Ids from here on are outside one of the heads.
     student_only: frozenset[int] = frozenset()
+    checks: Sequence[TeachersCheck] = ()
+
+    @property
+    def teachers_columns(self) -> list[str]:
+        return [name for check in self.checks for name in check.columns]
 
     def __call__(self, rows: Sequence[Item], indices: Sequence[int], split: str = "batch") -> list[Encoded]:
         results, waiting, size = [], [], 0
@@ -88,8 +105,11 @@ class Encoder:
             with naming(row, index, split):
                 encoded = self.finish(example, draft, own)
                 self._check(encoded)
+                encoded.findings |= example.findings | draft.findings
+                for check in self.checks if encoded.input_ids else ():
+                    encoded.findings |= check(row, encoded)
             encoded.format = example.format
-            encoded.findings |= example.findings | draft.findings
+            encoded.findings -= {finding(UNUSED, f"the column `{name}`") for name in self.teachers_columns}
             if any(
                 has_unknown_token(self.tokenizer, text, each.ids) for text, each in zip(draft.texts, own, strict=True)
             ):

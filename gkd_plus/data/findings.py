@@ -17,6 +17,7 @@ UNTEMPLATED = "untemplated"
 EARLIER_TURNS = "earlier turns"
 UNANSWERED = "unanswered"
 PARTLY_MASKED = "partly masked"
+TEACHER_CUT = "teacher cut"
 
 TOOLS, REASONING = "tools or tool calls", "reasoning"  # Details of `LOST`.
 
@@ -32,6 +33,8 @@ _MESSAGES = {
     "get a loss. To train on them, set `lmbda` below 1 without `seq_kd`, or split the conversations.",
     UNANSWERED: "No assistant turn follows the last turn of {rows}, so only the earlier assistant turns get a loss.",
     PARTLY_MASKED: "In {rows}, an assistant turn gets no loss because the one next to it has `weight: 0`.",
+    TEACHER_CUT: "The teacher's own prompt is cut in {rows}: first its oldest turns, then the middle of its longest. "
+    "To keep it whole, raise `teacher_max_length`.",
 }
 
 

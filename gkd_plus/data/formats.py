@@ -26,7 +26,7 @@ FORMATS = {
     "text": ("text",),
 }
 COLUMNS = [*(name for names in FORMATS.values() for name in names), "system", "tools", "chat_template_kwargs"]
-_BESIDE_TURNS = ("system", "tools", "functions", "history", "chat_template_kwargs")
+BESIDE_TURNS = ("system", "tools", "functions", "history", "chat_template_kwargs")
 _DOLLY = {"context": "input", "response": "output"}  # Its names for Alpaca's columns.
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
@@ -132,7 +132,7 @@ def read_example(
             f"{' or '.join(f'`{FORMATS[name][0]}`' for name in mapped or FORMATS)}, or map your columns with "
             "`dataset_columns`, such as {question: MY_INPUT, answer: MY_OUTPUT}."
         )
-    if (size := checked_size([cells.get(name) for name in (*FORMATS[kind], *_BESIDE_TURNS)])) > MAX_ROW_SIZE:
+    if (size := checked_size([cells.get(name) for name in (*FORMATS[kind], *BESIDE_TURNS)])) > MAX_ROW_SIZE:
         raise RowError(f"it holds {size:,} characters and the limit is {MAX_ROW_SIZE:,}. Split it or remove it.")
     example = _example(kind, cells)
     used |= {*FORMATS[kind], *example.per_token, *_used_beside_turns(example, cells)}

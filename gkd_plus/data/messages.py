@@ -51,6 +51,15 @@ def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
 
 
+def with_system_prompt(turns: list[Message], prompt: str | None) -> list[Message]:
+    """It goes before any that the conversation has."""
+    if not prompt:
+        return turns
+    if turns[0]["role"] in ("system", "developer"):
+        return [turns[0] | {"content": f"{prompt}\n\n{turns[0]['content']}"}, *turns[1:]]
+    return [{"role": "system", "content": prompt}, *turns]
+
+
 def is_masked(message: Message) -> bool:
     return message.get("weight") == 0
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..distributed import main_first
 from .encoding import Encoded, Encoder, naming, refuse_unshared
-from .formats import Item, cells_of
+from .formats import Item, cells_of, unpack
 from .summary import FINDINGS, reporting_stream, summarized
 
 _IDS = List(Value("int32"))
@@ -140,7 +140,9 @@ def _encode_batch(
 ) -> dict[str, list]:
     rows = [dict(zip(batch, values, strict=True)) for values in zip(*(batch[name] for name in batch), strict=True)]
     if formatting_func is not None:
+        kept = [{name: unpack(row).get(name) for name in encoder.teachers_columns} for row in rows]
         rows = [out if isinstance(out, dict) else {"text": out} for out in map(formatting_func, map(cells_of, rows))]
+        rows = [row | cells for row, cells in zip(rows, kept, strict=True)]
     encoded = encoder(rows, indices, split)
     columns = {name: [getattr(row, name) for row in encoded] for name in FEATURES}
     columns[FINDINGS] = ["\0".join(sorted(row.findings)) for row in encoded]

@@ -51,7 +51,7 @@ class LossEvaluation:
         self.has_run, rows = True, list(rows)
         unanswered = [i for i, row in enumerate(rows) if row.source != "filler" and not row.supervised]
         if self.sampler is not None and any_rank(bool(unanswered)):
-            completions = self.sampler.completions([rows[i].prompt for i in unanswered])
+            completions = self.sampler.completions([rows[i] for i in unanswered])
             for i, completion in zip(unanswered, completions, strict=True):
                 rows[i] = rows[i].completed(completion, "student")
         with together():
@@ -65,6 +65,7 @@ class LossEvaluation:
 
     def record(self, loss: Tensor, rows: Sequence[Row]) -> None:
         """`loss` is what the trainer's `compute_loss` returned. A subclass may have changed or replaced ours."""
+        self.step.tally.raise_any_failure()
         own, self._own, targets = self._own, [], count_targets(rows)
         self.step.tally.add(_CHANGED, (loss != own[0]).any() if len(own) == 1 else 1.0)
         self.step.tally.add(_RETURNED, loss.mean() * targets if targets else 0.0, targets)

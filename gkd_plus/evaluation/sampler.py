@@ -1,5 +1,6 @@
 """The samples of one evaluation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ from transformers import PreTrainedModel
 
 from ..generation.sampling import Ids, Sampling, Writer, derived_seed
 from ..generation.student import StudentWriter
+from ..types import Row
 
 
 @dataclass
@@ -23,9 +25,9 @@ class EvaluationSampler:
         """The student is gathered at most once an evaluation."""
         return self.student.snapshot()
 
-    def completions(self, prompts: Ids, source: str = "student") -> Ids:
-        seed = derived_seed("eval", self.seed, repr(prompts))
+    def completions(self, rows: Sequence[Row], source: str = "student") -> Ids:
+        seed = derived_seed("eval", self.seed, repr([row.prompt for row in rows]))
         if source == "student":
-            return self.student.completions(prompts, self.sampling, seed, self.snapshot)
+            return self.student.completions(rows, self.sampling, seed, self.snapshot)
         assert self.teacher is not None
-        return self.teacher.completions(prompts, self.sampling, seed)
+        return self.teacher.completions(rows, self.sampling, seed)

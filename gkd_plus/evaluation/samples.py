@@ -1,7 +1,7 @@
 """Evaluation on a model's own samples, and the record of them that the report shows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -32,8 +32,7 @@ class _EachTokensDivergence:
         return count_targets(rows)
 
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
-        assert student.logits is not None
-        total, each = single_pass_loss(student.logits, teacher.logits, self.divergence)
+        total, each = single_pass_loss(student.projection, teacher.logits, self.divergence)
         self.values = each[:, 0].tolist()
         return total / count, {}
 
@@ -47,19 +46,18 @@ class SampleEvaluation:
     tokenizer: PreTrainedTokenizerBase
     judge: Step | None  # Its teacher scores the student's samples.
     divergence: Divergence
-    teacher_samples: dict[tuple[int, ...], list[int]]  # By prompt. They do not change between evaluations.
+    teacher_samples: dict[str, list[int]]  # Those that it has written already.
     metrics: Sequence[Metric]
     question_of: Callable[[Row], str]
     answer_of: Callable[[Row], str | None]
     records: list[Stored] = field(default_factory=list)
-    _shown_prompts: list[list[int]] = field(default_factory=list)
+    _shown: list[Row] = field(default_factory=list)
 
     def _text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def add(self, rows: Sequence[Row]) -> None:
-        prompts = [row.prompt for row in rows]
-        completions = self._teachers(prompts) if self.source == "teacher" else self.sampler.completions(prompts)
+        completions = self._teachers(rows) if self.source == "teacher" else self.sampler.completions(rows)
         references, divergences = self._references(rows), self._divergences(rows, completions)
         samples = [
             Sample(self.question_of(row), self._text(ids), ids, reference, row.columns)
@@ -67,31 +65,30 @@ class SampleEvaluation:
         ]
         with together():  # A user's function may raise on one rank alone.
             records = [self._record(*each) for each in zip(rows, samples, self._scores(samples), strict=True)]
-        for prompt, ids, divergence, record in gathered(
-            list(zip(prompts, completions, divergences, records, strict=True))
-        ):
+        asked = [replace(row, collated=None) for row in rows]  # A collator's whole batch need not travel.
+        for row, ids, divergence, record in gathered(list(zip(asked, completions, divergences, records, strict=True))):
             if divergence is not None:
                 record["scores"]["divergence"] = sum(divergence) / len(ids)
             if len(self.records) < _WITH_TEACHER:
-                self._shown_prompts.append(prompt)
+                self._shown.append(row)
                 record["tokens"] = list(zip(self._pieces(ids), divergence or [0.0] * len(ids), strict=True))
             self.records.append(record)
 
-    def _teachers(self, prompts: list[list[int]]) -> list[list[int]]:
+    def _teachers(self, rows: Sequence[Row]) -> list[list[int]]:
         """The teacher writes each answer once, and every rank then knows it."""
         known = self.teacher_samples
-        missing = [prompt for prompt in prompts if tuple(prompt) not in known]
+        missing = [row for row in rows if _key(row) not in known]
         if any_rank(bool(missing)):
             written = self.sampler.completions(missing, "teacher")
-            known.update(gathered(list(zip(map(tuple, missing), written, strict=True))))
-        return [known[tuple(prompt)] for prompt in prompts]
+            known.update(gathered(list(zip(map(_key, missing), written, strict=True))))
+        return [known[_key(row)] for row in rows]
 
     def _references(self, rows: Sequence[Row]) -> list[str | None]:
         """A row's own answer. The student's sample for a row that has none is compared with the teacher's."""
         answers = [self.answer_of(row) for row in rows]
         if self.sampler.teacher is None or self.source != "student":
             return answers
-        written = iter(self._teachers([row.prompt for row, answer in zip(rows, answers, strict=True) if not answer]))
+        written = iter(self._teachers([row for row, answer in zip(rows, answers, strict=True) if not answer]))
         return [answer or self._text(next(written)) for answer in answers]
 
     def _scores(self, samples: list[Sample]) -> list[dict[str, float]]:
@@ -122,14 +119,16 @@ class SampleEvaluation:
         with together():
             self.judge.teacher.expect(sampled)
         term = _EachTokensDivergence(self.divergence)
-        self.judge.apart([term]).loss(self.judge.student.model, sampled or [FILLER])
+        judge = self.judge.apart([term])
+        judge.loss(judge.student.model, sampled or [FILLER])
+        judge.tally.raise_any_failure()
         values = iter(term.values)
         return [[next(values) for _ in row.supervised] for row in sampled]
 
     def finish(self, name: str, step: int, run: Path | None) -> dict[str, float]:
         """The means: over tokens for the divergence, over rows for the rest. Writes the records to any `run` folder."""
         if self.sampler.teacher is not None and self.source == "student":
-            for record, ids in zip(self.records, self._teachers(self._shown_prompts), strict=False):
+            for record, ids in zip(self.records, self._teachers(self._shown), strict=False):
                 record["teacher"] = self._text(ids)
         with together():
             if run is not None:
@@ -142,3 +141,10 @@ class SampleEvaluation:
             for key, value in scores.items():
                 weighted.setdefault(key, []).append((value, scores["length"] if key == "divergence" else 1))
         return {key: sum(v * w for v, w in pairs) / sum(w for _, w in pairs) for key, pairs in weighted.items()}
+
+
+def _key(row: Row) -> str:
+    """Rows with one prompt may still differ in their teacher, or in what it alone sees."""
+    return repr(
+        (row.prompt, {name: cell for name, cell in row.columns.items() if isinstance(cell, str | int | list | dict)})
+    )

@@ -3,7 +3,7 @@
 import copy
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Protocol, runtime_checkable
@@ -18,6 +18,7 @@ from ..distributed import any_rank, gathered, is_sharded
 from ..models.longrope import longrope_threshold
 from ..models.replica import inference
 from ..models.tying import without_peft
+from ..types import Row
 from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
 
 Ids = list[list[int]]
@@ -83,8 +84,8 @@ class Sampling:
 class Writer(Protocol):
     """A student or a teacher that can write answers."""
 
-    def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
-        """One for each prompt. All ranks call this together, and some may have no prompt."""
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
+        """One for each row's `prompt`. All ranks call this together, and some may have no row."""
 
 
 def derived_seed(*parts: int | str) -> int:

@@ -1,5 +1,6 @@
 """Sampling from a student that is being trained."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ..distributed import is_sharded
 from ..models.replica import replica
+from ..types import Row
 from .sampling import Ids, Sampling, sample
 
 
@@ -29,7 +31,9 @@ class StudentWriter:
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             return replica(self.model, linear_dtype=dtype)
 
-    def completions(self, prompts: Ids, sampling: Sampling, seed: int, snapshot: PreTrainedModel | None = None) -> Ids:
+    def completions(
+        self, rows: Sequence[Row], sampling: Sampling, seed: int, snapshot: PreTrainedModel | None = None
+    ) -> Ids:
         model = self.snapshot() if snapshot is None else snapshot
         with self.accelerator.autocast():
-            return sample(model, prompts, sampling, seed)
+            return sample(model, [row.prompt for row in rows], sampling, seed)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .divergences import Divergence, row_sum, value_and_gradient, weighted
+from .top_k import TopK, top_k_divergence
 
 STATS = ("divergence", "cross_entropy", "entropy", "top1_agreement", "accuracy")
 _CPU_ELEMENTS = 1 << 19  # Few enough logits at a time that the temporaries stay in cache.
@@ -36,7 +37,7 @@ class RowLoss:
 
 
 def torch_rows(
-    loss: RowLoss, student: Tensor, teacher: Tensor | None, labels: Tensor | None, ce_weights: Tensor | None
+    loss: RowLoss, student: Tensor, teacher: Tensor | TopK | None, labels: Tensor | None, ce_weights: Tensor | None
 ) -> Tensor:
     """Return `STATS` as `[rows, 5]`, and overwrite the raw logits `student` with the gradient of the loss.
 
@@ -45,8 +46,9 @@ def torch_rows(
     step = max(1, (_CPU_ELEMENTS if student.is_cpu else _GPU_ELEMENTS) // student.shape[1])
     stats = student.new_zeros(len(student), len(STATS), dtype=torch.promote_types(student.dtype, torch.float32))
     for start in range(0, len(student), step):
-        part = [None if x is None else x[start : start + step] for x in (teacher, labels, ce_weights)]
-        _few_rows(loss, stats[start : start + step], student[start : start + step], *part)
+        rows = slice(start, start + step)
+        ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
+        _few_rows(loss, stats[rows], student[rows], None if teacher is None else teacher[rows], *ce)
     return stats
 
 
@@ -54,7 +56,7 @@ def _few_rows(
     loss: RowLoss,
     stats: Tensor,
     student: Tensor,
-    teacher: Tensor | None = None,
+    teacher: Tensor | TopK | None = None,
     labels: Tensor | None = None,
     ce_weights: Tensor | None = None,
 ) -> None:
@@ -62,7 +64,12 @@ def _few_rows(
     log_q = logits.log_softmax(-1)
     q = log_q.exp()
     gradient = None
-    if teacher is not None:
+    if isinstance(teacher, TopK):
+        stats[:, :1], gradient = top_k_divergence(loss.divergence, logits, teacher)
+        stats[:, 0].clamp_min_(0)
+        stats[:, 3] = logits.argmax(-1) == teacher.ids[:, 0].to(logits.device)
+        gradient *= loss.distill_weight
+    elif teacher is not None:
         target = loss.teacher_squash(teacher.to(stats.dtype))
         # The two peaks add up only if they are in one place. This is several times quicker than two argmaxes.
         stats[:, 3] = (logits + target).amax(-1) == logits.amax(-1) + target.amax(-1)

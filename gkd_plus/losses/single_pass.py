@@ -1,6 +1,7 @@
 """The single-pass head loss: project a block of tokens, and take its gradient while its logits exist."""
 
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from .divergences import Divergence
 from .kernel_choice import choose_rows
 from .products import add_product, project, project_back
 from .rows import STATS, RowLoss, Squash
+from .top_k import TopK
 
 _CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
 GPU_BLOCK_BYTES = 1200 << 20  # About 2,000 tokens of a 152k vocabulary in bf16, enough to fill the tensor cores.
@@ -60,21 +62,54 @@ class Projection:
         return out.copy_(hidden) if self.weight is None else project(hidden, self.weight, self.bias, out)
 
 
+@dataclass(frozen=True)
+class ByTeacher:
+    """Several teachers' shares of a micro-batch: for each id, the indices of its targets and its logits for them."""
+
+    parts: Mapping[str, tuple[Tensor, "Targets"]]
+
+    def has_broken_states(self) -> Tensor:
+        return torch.stack([targets.has_broken_states() for _, targets in self.parts.values()]).any()
+
+
+Targets = Projection | TopK | ByTeacher  # What a teacher says about the next tokens.
+
+
 def single_pass_loss(
     student: Projection,
-    teacher: Projection | None,
+    teacher: Targets | None,
     divergence: Divergence,
     distill_weight: float = 1.0,
     labels: Tensor | None = None,
     ce_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The loss summed over tokens, and the tokens' `STATS` as `[tokens, 5]`, over the columns that both heads have."""
-    if teacher is not None:
+    if isinstance(teacher, ByTeacher):
+        return _for_each_teacher(student, teacher, divergence, distill_weight, labels, ce_weights)
+    loss = RowLoss(divergence, distill_weight, student.squash)
+    if isinstance(teacher, Projection):
         teacher = replace(teacher, hidden=teacher.hidden.to(student.hidden.device))
-    loss = RowLoss(divergence, distill_weight, student.squash, teacher.squash if teacher else Squash())
+        loss = replace(loss, teacher_squash=teacher.squash)
+    if isinstance(teacher, TopK) and divergence.temperature != 1:
+        raise ValueError("The top k cannot be softened, since the rest is not known. Set `distill_temperature` to 1.")
     if torch.is_grad_enabled():
         loss = replace(loss, gradient_scale=1.0)
     return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights)
+
+
+def _for_each_teacher(
+    student: Projection, teachers: ByTeacher, divergence: Divergence, weight: float, *ce: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    totals, stats, order = [], [], []
+    for indices, targets in teachers.parts.values():
+        order.append(indices.to(student.hidden.device))
+        own = replace(student, hidden=student.hidden[order[-1]])
+        total, each = single_pass_loss(
+            own, targets, divergence, weight, *(x if x is None else x[order[-1]] for x in ce)
+        )
+        totals.append(total)
+        stats.append(each)
+    return torch.stack(totals).sum(), torch.cat(stats)[torch.cat(order).argsort()]
 
 
 def _autocasts(device: torch.device) -> bool:
@@ -96,13 +131,13 @@ class _SinglePass(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        teacher: Projection | None,
+        teacher: Projection | TopK | None,
         loss: RowLoss,
         labels: Tensor | None,
         ce_weights: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        sides = [Projection(hidden, weight, bias), *([teacher] if teacher else [])]
-        vocab = min(side.vocab for side in sides)
+        sides = [Projection(hidden, weight, bias), *([teacher] if isinstance(teacher, Projection) else [])]
+        vocab = min(sides[0].vocab, teacher.vocab) if teacher else sides[0].vocab
         sides = [side.prepared(vocab) for side in sides]
         student, size = sides[0], _block_size(sides)
         wide = torch.promote_types(student.hidden.dtype, torch.float32)
@@ -112,14 +147,16 @@ class _SinglePass(torch.autograd.Function):
         inputs = (hidden, weight, bias)
         grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]  # type: ignore[arg-type]
         buffers = [side.hidden.new_empty(size, vocab) for side in sides]
-        row_part = choose_rows(loss, buffers[0], buffers[1] if teacher else None, labels is not None)
+        row_part = choose_rows(loss, buffers[0], buffers[1] if len(sides) > 1 else None, labels is not None)
         stats = hidden.new_empty(len(hidden), len(STATS), dtype=wide)
 
         with torch.autocast(hidden.device.type, enabled=False) if _autocasts(hidden.device) else nullcontext():
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
                 block = student.raw_logits(rows, buffers[0])
-                target = sides[1].raw_logits(rows, buffers[1]) if teacher else None
+                target: Tensor | TopK | None = teacher[rows] if isinstance(teacher, TopK) else None
+                if len(sides) > 1:
+                    target = sides[1].raw_logits(rows, buffers[1])
                 ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
                 stats[rows] = row_part(loss, block, target, *ce)  # `block` now holds the gradient.
                 if grads[0] is not None and student.weight is None:

@@ -45,6 +45,13 @@ def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype 
     return _Copier(is_sharded(model), writable, linear_dtype, head).module(model)
 
 
+@torch.no_grad()
+def frozen_copy(model: nn.Module) -> PreTrainedModel:
+    """A whole copy that owns the weights that are being trained, and shares the others where they are not sharded."""
+    reshard(model)
+    return _Copier(is_sharded(model), True, None, None, shares_frozen=True).module(model)
+
+
 @dataclass
 class _Copier:
     """A class, since a recursive closure is a reference cycle, which would keep the gathered weights alive."""
@@ -53,6 +60,7 @@ class _Copier:
     writable: bool
     linear_dtype: torch.dtype | None
     head: nn.Module | None
+    shares_frozen: bool = False
     copies: dict[tuple[int, torch.dtype | None], nn.Parameter] = field(default_factory=dict)  # Keeps weights tied.
 
     def module(self, module: nn.Module) -> nn.Module:
@@ -72,7 +80,8 @@ class _Copier:
             # A quantized parameter carries its scales as attributes, so it is kept as it is.
             quantized = type(parameter) is not nn.Parameter and not self.sharded and dtype is None
             whole = parameter if quantized else nn.Parameter(full_tensor(parameter).to(dtype=dtype), False)
-            self.copies[key] = deepcopy(whole) if self.writable else whole
+            shared = not self.writable or (self.shares_frozen and not parameter.requires_grad)
+            self.copies[key] = whole if shared else deepcopy(whole)
         return self.copies[key]
 
 

@@ -43,10 +43,8 @@ class SampledRollout:
                 )
             # A rank that has only fillers still takes part, because a sharded model needs it.
             chosen = [i for i, rows in enumerate(batches) if sources[i] == source and rows[0].source != "filler"]
-            prompts = [row.prompt for i in chosen for row in batches[i]]
-            completions = iter(
-                writer.completions(prompts, self.sampling, derived_seed(source, self.seed, step, rank()))
-            )
+            rows = [row for i in chosen for row in batches[i]]
+            completions = iter(writer.completions(rows, self.sampling, derived_seed(source, self.seed, step, rank())))
             for i in chosen:
                 result[i] = [row.completed(next(completions), source) for row in batches[i]]
         return result

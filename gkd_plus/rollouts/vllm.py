@@ -1,6 +1,7 @@
 """Student sampling through TRL's `VLLMGeneration`."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from typing import Any
@@ -13,6 +14,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 from .._compat import shadowed
 from ..distributed import gathered, note, rank
 from ..generation.sampling import Ids, Sampling
+from ..types import Row
 
 # The settings of a generation config that vLLM has too, each with the value that turns it off.
 _FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -57,9 +59,9 @@ class VllmSampler:
         if args.vllm_mode == "server":
             note("`seed` does not reach a vLLM server. Its samples follow the `--seed` that it was started with.")
 
-    def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         """All ranks must call this, once a step."""
-        engine, config = self.engine, sampling.config
+        engine, config, prompts = self.engine, sampling.config, [row.prompt for row in rows]
         if unknown := sorted(set(sampling.extra_settings) - set(_FILTERS)):
             raise ValueError(f"`generation_config` sets {unknown}, which vLLM is not given. Unset it, or `use_vllm`.")
         for name, off in _FILTERS.items():

@@ -1,4 +1,4 @@
-"""Checkpoints that survive a kill. They are Trainer's own, plus any hidden-state projections."""
+"""Checkpoints that survive a kill. They are Trainer's own, plus any projections and averaged teacher."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,13 +12,14 @@ from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
-from .._compat import saving_on_any_rank
-from ..distributed import full_shape, main_first, note, reshard, together
+from .._compat import saving_on_any_rank, shadowed
+from ..distributed import any_rank, full_shape, main_first, note, reshard, together
 from ..models.projections import PREFIX, load_projections, save_projections
 from .disk import naming_a_full_disk, refuse_unless_writable
 from .folder import RunFolder
 from .integrity import checkpoint_to_resume, checkpoints, damage, finished_step, missing_state
 from .machines import completed_for_deepspeed, save_on_each_machine_if_apart
+from .random_state import RandomState
 from .record import base_settings, changes_since, refuse_another_rank, run_settings, write_record
 
 
@@ -28,6 +29,7 @@ class SafeCheckpoints(Trainer):
     _read_from: Sequence[str] = ()  # The names of the models that the run has loaded.
     _folder: RunFolder | None = None
     _finished_already = False
+    _step_start: tuple[int, RandomState] | None = None
     _changes: Sequence[str] = ()  # From the run that saved the checkpoint.
 
     @property
@@ -42,6 +44,29 @@ class SafeCheckpoints(Trainer):
 
     def _teacher_settings(self) -> dict[str, str]:
         return {}
+
+    def _save_teacher(self, checkpoint: Path) -> None:
+        pass
+
+    def _load_teacher(self, checkpoint: Path) -> None:
+        pass
+
+    def _mark_start_of_step(self) -> None:
+        self._step_start = self.state.global_step, RandomState.now(self.args.device)
+
+    def _save_to_resume(self) -> str:
+        """Save the run as it was before the step that could not be finished, and say so. All ranks must call this."""
+        step = self.state.global_step
+        if step == 0:
+            return "Nothing had been trained yet."
+        folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
+        if any_rank(self.args.should_save and finished_step(folder) is None):
+            if self._step_start is not None and self._step_start[0] == step:
+                self._step_start[1].restore()
+            self.model.zero_grad()
+            with shadowed(self.args, "save_only_model", False):
+                self._save_checkpoint(self.model_wrapped, None)
+        return f"The run is saved in {folder}. Go on from there with `resume_from_checkpoint: true`."
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         save_on_each_machine_if_apart(self.args, self.accelerator)
@@ -101,6 +126,8 @@ class SafeCheckpoints(Trainer):
         apart = checkpoint is not None and self.is_deepspeed_enabled and self.args.save_on_each_node
         with completed_for_deepspeed(checkpoint) if apart and checkpoint else nullcontext():
             prepared = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        if checkpoint is not None:
+            self._load_teacher(checkpoint)
         step = None if checkpoint is None else finished_step(checkpoint)
         self._finished_already = step is not None and step >= max_steps
         if self._finished_already:
@@ -139,6 +166,7 @@ class SafeCheckpoints(Trainer):
                     write_record(folder, self._run_settings)
             reshard(self.model)
             save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
+            self._save_teacher(folder)
             super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:

@@ -62,6 +62,7 @@ def _logged(plan: Plan) -> list[str]:
     names = ["loss", "entropy", *(("divergence", "top1_agreement") if plan.has_teacher else ())]
     if args.ce_weight or not plan.has_teacher:
         names.append("cross_entropy")
+    names += [f"teachers/{each}/{name}" for each in plan.teacher_ids for name in ("divergence", "top1_agreement")]
     if args.hidden_weight:
         names += ["hidden_loss", *(["encoder_hidden_loss"] if plan.student.config.is_encoder_decoder else [])]
     if plan.generation is None:

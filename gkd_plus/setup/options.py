@@ -1,8 +1,7 @@
 """The options that gkd_plus adds to its trainers' configs, each spelled once."""
 
-import math
 import warnings
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from typing import Any, TypeVar, cast
 
 from transformers import TrainingArguments
@@ -12,6 +11,8 @@ from ..distributed import note
 from ..evaluation.metrics import NamedFunction
 from ..losses.divergences import Divergence
 from ..losses.features import HIDDEN_LOSSES
+from .option_checks import check_choice, check_range, option
+from .teacher_options import TeacherKindOptions, TeacherPromptOptions
 
 T = TypeVar("T")
 
@@ -28,10 +29,6 @@ EVAL_METRICS = (
     "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `rouge1`, `rouge2`, `rougeL`, "
     "`valid_json`, or your own function as `module:function`, `file.py:function` or a callable."
 )
-
-
-def option(default: object, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
 
 
 def upgraded(args: TrainingArguments | None, config: type[T], strict: bool = False) -> T:
@@ -64,18 +61,6 @@ def _foreign_options(args: TrainingArguments, known: set[str]) -> dict[str, obje
         if each.init and each.name not in known:
             found[each.name] = each.default if each.default_factory is MISSING else each.default_factory()
     return found
-
-
-def check_choice(owner: object, name: str, choices: tuple[str | None, ...]) -> None:
-    if getattr(owner, name) not in choices:
-        raise ValueError(f"`{name}` is {getattr(owner, name)!r}. Choose one of: {', '.join(map(str, choices))}.")
-
-
-def check_range(owner: object, name: str, low: float, high: float = math.inf) -> None:
-    if (value := getattr(owner, name)) is not None and not (low <= value <= high and math.isfinite(value)):
-        raise ValueError(
-            f"`{name}` is {value}. It must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}."
-        )
 
 
 def checked_columns(columns: dict[str, str] | str | None, known: list[str] = COLUMNS) -> dict[str, str] | None:
@@ -141,11 +126,15 @@ class HiddenOptions:
 
 
 @dataclass(kw_only=True)
-class TokenOptions(HiddenOptions, TeacherNameOptions, DivergenceOptions):
+class TokenOptions(TeacherKindOptions, HiddenOptions, TeacherNameOptions, DivergenceOptions):
     """For every trainer that distils next-token distributions."""
 
     DICT_FIELDS = ["teacher_model_init_kwargs", "hidden_layer_map", "dataset_columns"]
+    DICT_FIELDS += ["teacher_model_name_or_path", "teacher_model_server_url", "teacher_model_kind"]
 
+    teacher_model_name_or_path: dict[str, str] | str | None = option(  # type: ignore[assignment]
+        None, "The teacher, or {teacher id: teacher} for several, of which each row's `teacher_id` names one."
+    )
     ce_weight: float = option(0.0, "Weight of cross-entropy. It never applies to the student's own samples.")
     teacher_sharding: str = option("auto", "`shard`, `replicate`, or `auto`, which shards when the student is sharded.")
     teacher_offload: bool = option(False, "Keep the teacher's weights in host memory, and fetch them layer by layer.")
@@ -156,6 +145,7 @@ class TokenOptions(HiddenOptions, TeacherNameOptions, DivergenceOptions):
     def _check_token_options(self) -> None:
         self._check_divergence()
         self._check_hidden()
+        self._check_teacher_kinds()
         check_range(self, "ce_weight", 0)
         check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
         checked_columns(self.dataset_columns)
@@ -164,7 +154,7 @@ class TokenOptions(HiddenOptions, TeacherNameOptions, DivergenceOptions):
 
 
 @dataclass(kw_only=True)
-class GenerationOptions:
+class GenerationOptions(TeacherPromptOptions):
     """For the trainers that generate."""
 
     lmbda: float = option(0.5, "The share of micro-batches that train on the student's own samples.")
@@ -184,6 +174,7 @@ class GenerationOptions:
     eval_temperature: float = option(0.0, "Sampling temperature in evaluation. 0 is greedy.")
 
     def _check_generation_options(self) -> None:
+        self._check_teacher_prompt()
         if self.eval_metrics:
             given: Any = self.eval_metrics if isinstance(self.eval_metrics, list | tuple) else [self.eval_metrics]
             self.eval_metrics = [

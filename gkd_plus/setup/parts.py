@@ -27,11 +27,12 @@ from ..terms.divergence import DivergenceTerm
 from ..terms.hidden import HiddenTerm, hidden_terms
 from ..terms.router import RouterTerm
 from ..terms.whole_logits import WholeLogitsTerm
-from ..types import Teacher, Term
+from ..types import COMPLETIONS, Teacher, Term
 from .layouts import choose_layout, padded_layout
-from .models import build_teacher, ready_student
+from .models import ready_student
 from .plan import Plan
 from .sampling import sampling_of
+from .teachers import build_teacher, combined
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,24 @@ class Parts:
 
     plan: Plan
     step: Step
-    teacher: Teacher
+    teachers: list[Teacher]  # One for each of the plan's, without any routing or prompt around it.
     divergence: DivergenceTerm
     hidden: list[HiddenTerm]
     student_writer: StudentWriter
     sampled: SampledRollout | None  # None in a trainer that never samples.
     own_loss: WholeLogitsTerm | None = None
-    teacher_samples: dict[tuple[int, ...], list[int]] = field(default_factory=dict)  # Kept between evaluations.
+    teacher_samples: dict[str, list[int]] = field(default_factory=dict)  # Kept between evaluations.
 
     @property
     def teacher_model(self) -> nn.Module | None:
-        return self.teacher.model if isinstance(self.teacher, LocalTeacher) else None
+        """None unless there is one teacher, and it is a model in the job that does not change."""
+        teacher = self.teachers[0] if self.teachers and not self.plan.teacher_ids else None
+        return teacher.model if isinstance(teacher, LocalTeacher) and not self.plan.teacher_changes else None
+
+    @property
+    def writing_teacher(self) -> Writer | None:
+        teacher = self.step.teacher
+        return teacher if COMPLETIONS in teacher.provides and isinstance(teacher, Writer) else None
 
     def follow(self, schedule: Schedule) -> None:
         """Bring the built parts up to date with the trainer and its config."""
@@ -78,7 +86,7 @@ class Parts:
             self._use_own_loss(schedule.own_loss, schedule.beta)
         if self.sampled is not None:
             self.sampled.lmbda, self.sampled.seq_kd = schedule.lmbda, schedule.seq_kd
-            self.sampled.teacher = self.step.teacher if isinstance(self.step.teacher, Writer) else None
+            self.sampled.teacher = self.writing_teacher
             config, custom = schedule.generation_config, schedule.own_sampler
             self.sampled.sampling = replace(self.sampled.sampling, config=config, custom=custom)
 
@@ -92,8 +100,9 @@ class Parts:
             self.step.terms.append(self.own_loss)
             padded = padded_layout(self.plan, masked=True)
             self.step.layout = AsCollatedLayout(padded, without_peft(self.step.student.model), args.device)
-            if isinstance(self.teacher, LocalTeacher):
-                self.teacher.layout = self.step.layout
+            for teacher in self.teachers:
+                if isinstance(teacher, LocalTeacher):
+                    teacher.layout = self.step.layout
         self.own_loss.function, self.own_loss.beta, self.own_loss.weight = function, beta, args.distill_weight
         self.divergence.distill_weight = 0.0
 
@@ -116,7 +125,8 @@ class Parts:
         judge = self.step if self.plan.scores_any_row and source == "student" else None
         tokenizer, divergence = self.plan.student.tokenizer, self.divergence.divergence
         task = self.plan.metrics, self.plan.question_of, self.plan.answer_of
-        return SampleEvaluation(sampler, source, tokenizer, judge, divergence, self.teacher_samples, *task)
+        known = {} if self.plan.teacher_changes else self.teacher_samples
+        return SampleEvaluation(sampler, source, tokenizer, judge, divergence, known, *task)
 
     def log_samples(self, window: Window) -> None:
         """How the samples that the student trains on behave, which is where a collapse shows first."""
@@ -139,12 +149,12 @@ def build_parts(
     args, generation = plan.args, plan.generation
     ready_student(plan, student)
     layout = choose_layout(plan, student, "student", masked=bool(router_weight))
-    teacher = build_teacher(plan, student, accelerator)
+    teachers = [build_teacher(plan, each, student, accelerator) for each in plan.teachers]
 
     divergence, hidden = DivergenceTerm(logs_accuracy=logs_accuracy), []
-    if args.hidden_weight and plan.teacher is not None:
+    if args.hidden_weight and plan.teachers and (info := plan.teachers[0].info):
         options = args.hidden_weight, args.hidden_loss, args.hidden_normalize
-        hidden = hidden_terms(student, plan.teacher.config, plan.layer_maps, *options)
+        hidden = hidden_terms(student, info.config, plan.layer_maps, *options)
     terms: list[Term] = [divergence, *hidden]
     if router_weight:
         terms.append(RouterTerm(router_weight))
@@ -155,6 +165,6 @@ def build_parts(
         sampling = sampling_of(plan, student.generation_config)
         sampled = SampledRollout(writer, None, sampling, generation.lmbda, generation.seq_kd, args.seed)
 
-    rollout = sampled or DatasetRollout()
+    rollout, teacher = sampled or DatasetRollout(), combined(plan, teachers)
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
-    return Parts(plan, step, teacher, divergence, hidden, writer, sampled)
+    return Parts(plan, step, teachers, divergence, hidden, writer, sampled)

@@ -1,41 +1,29 @@
 """Everything about a run that is decided, and can be refused, before any weights load."""
 
-import copy
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from ..data.batches import CausalBatches, Seq2SeqBatches
 from ..data.causal_encoding import CausalEncoder
-from ..data.chat import PLAIN_TEMPLATE, Chat
 from ..data.collator import pad_id
-from ..data.dialect import dialect_of
-from ..data.encoding import Encoder
+from ..data.encoding import Encoder, TeachersCheck
 from ..data.formats import Example, read_example
 from ..data.lengths import Budget, position_limit
-from ..data.messages import RowError
 from ..data.prepare import Rows, prepare_dataset
 from ..data.seq2seq_encoding import Seq2SeqEncoder
-from ..distributed import main_first, note
-from ..evaluation.metrics import Metric, resolve_metrics
-from ..losses.features import LayerMap, layer_pairs
-from ..models.shrink import depths
-from ..teachers import cache_format
-from ..teachers.cached import CachedTeacher, open_manifest
-from ..teachers.compatibility import Compatibility, ModelInfo, check_pair, describe
-from ..teachers.loading import inherited_attention, loading_kwargs, should_shard
-from ..teachers.local import LocalTeacher
-from ..types import COMPLETIONS, LOGITS, Row, Teacher
-from .launch import student_is_sharded
+from ..data.teacher_prompt import TeacherPrompt
+from ..evaluation.metrics import Metric
+from ..losses.features import LayerMap
+from ..teachers.cached import Split
+from ..teachers.compatibility import Compatibility, ModelInfo
+from ..teachers.routed import THROUGH_ROUTING, KnownTeacher, teacher_id
+from ..types import WHOLE_LOGITS, Row
 from .options import GenerationOptions, TokenArguments, checked_columns
-from .refusals import refuse_to_overwrite_teacher, refuse_unsupported
-
-ModelSource: TypeAlias = str | Path | PreTrainedModel  # A name, a folder or a loaded model.
+from .teacher_plan import TeacherPlan
 
 
 @dataclass
@@ -43,10 +31,7 @@ class Plan:
     args: TokenArguments
     student: ModelInfo
     student_kwargs: dict[str, Any]
-    teacher_source: str | PreTrainedModel | Teacher | None
-    teacher: ModelInfo | None  # None also for a `Teacher` of the user's own, which has no config.
-    teacher_kwargs: dict[str, Any]
-    shard_teacher: bool
+    teachers: list[TeacherPlan]
     compatibility: Compatibility
     processing_class: PreTrainedTokenizerBase | ProcessorMixin
     student_is_named: bool  # We load it, so nobody can have changed it since.
@@ -66,15 +51,33 @@ class Plan:
 
     @property
     def has_teacher(self) -> bool:
-        return self.teacher is not None or self.teacher_source is not None
+        return bool(self.teachers)
+
+    @property
+    def teacher_ids(self) -> tuple[str, ...]:
+        """Empty unless the rows choose their teachers."""
+        return tuple(each.id for each in self.teachers if each.id is not None)
 
     @property
     def teacher_name(self) -> str | None:
-        if isinstance(self.teacher_source, str):
-            return self.teacher_source
-        if self.teacher is not None:
-            return self.teacher.name or f"a {self.teacher.config.model_type} model"
-        return None if self.teacher_source is None else type(self.teacher_source).__name__
+        return " and ".join(each.name for each in self.teachers) or None
+
+    @property
+    def provides(self) -> frozenset[str]:
+        """What all the teachers give, through any routing and any prompt of their own."""
+        provides = (
+            frozenset.intersection(*(each.provides for each in self.teachers)) if self.teachers else frozenset[str]()
+        )
+        provides &= THROUGH_ROUTING if self.teacher_ids else provides
+        return provides - {WHOLE_LOGITS} if self.prompts_teacher else provides
+
+    @property
+    def prompts_teacher(self) -> bool:
+        return self.generation is not None and self.generation.prompts_teacher
+
+    @property
+    def teacher_changes(self) -> bool:
+        return any(each.kind in ("live", "ema") for each in self.teachers)
 
     @property
     def scores_any_row(self) -> bool:
@@ -103,20 +106,58 @@ class Plan:
 
     def require(self, need: str, option: str) -> None:
         """Refuse `option` unless the teacher provides what it needs."""
-        provides = CachedTeacher.provides if self.args.teacher_cache_dir else LocalTeacher.provides
-        if isinstance(self.teacher_source, Teacher):
-            provides = self.teacher_source.provides
-        if self.has_teacher and need not in provides:
+        if self.has_teacher and need not in self.provides:
             raise ValueError(
-                f"{option} needs `{need}` from the teacher, and this one provides only {sorted(provides)}. Drop it, or "
-                "give a model as the teacher and no `teacher_cache_dir`."
+                f"{option} needs `{need}` from the teacher, and this one provides only {sorted(self.provides)}. Drop "
+                "it, or see in docs/teachers.md which teachers provide that."
             )
 
     @property
     def positions(self) -> int | None:
-        return position_limit(self.student.config, self.teacher and self.teacher.config)
+        return position_limit(self.student.config, *(each.info.config for each in self.teachers if each.info))
+
+    @property
+    def teachers_length(self) -> int | None:
+        """The most tokens in a row that a teacher gets."""
+        if not self.prompts_teacher:
+            return _least(getattr(self.args, "max_length", None), self.positions)
+        if self.args.teacher_max_length:
+            configs = (each.info.config for each in self.teachers if each.info)
+            return _least(self.args.teacher_max_length, position_limit(*configs))
+        return _least(*(each.context for each in self.teachers))
 
     def encoder(self, training: bool) -> Encoder:
+        encoder = self._students_encoder(training)
+        checks: list[TeachersCheck | None] = [self.teacher_prompt()]
+        checks += [KnownTeacher(self.teacher_ids)] if self.teacher_ids else []
+        encoder.checks = [check for check in checks if check is not None]
+        return encoder
+
+    def teacher_prompt(self) -> TeacherPrompt | None:
+        args, seq2seq = self.args, self.student.config.is_encoder_decoder
+        if not self.prompts_teacher:
+            return None
+        encoder, length = self._students_encoder(training=False), self.teachers_length
+        new_tokens = args.max_new_tokens if self.generates or args.eval_generate else 0
+        encoder.budget = Budget(prompt=length) if seq2seq else Budget(length, None, new_tokens)
+        # A training row that ends with a question has a loss on its earlier answers, so the teacher must find those.
+        encoder.needs_answer = self._students_encoder(training=True).needs_answer
+        template, column = args.teacher_prompt_template, None
+        if args.use_privileged_context:
+            template, column = template or "{prompt}\n\n{privileged_context}", args.privileged_context_column
+        return TeacherPrompt(encoder, args.teacher_system_prompt, template, column, seq2seq)
+
+    def as_teacher_sees(self) -> Callable[[Row], Row]:
+        prompt = self.teacher_prompt()
+        return (lambda row: row) if prompt is None else prompt.seen
+
+    def splits_for(self, teacher: TeacherPlan, splits: list[Split]) -> list[Split]:
+        """With only that teacher's rows."""
+        if teacher.id is None:
+            return splits
+        return [split.keeping(lambda row: teacher_id(row.columns, self.teacher_ids) == teacher.id) for split in splits]
+
+    def _students_encoder(self, training: bool) -> Encoder:
         args = self.args
         always_generates = self.generates and (args.lmbda == 1 or args.seq_kd)
         shared: dict[str, Any] = {
@@ -161,141 +202,13 @@ class Plan:
             return None
         if isinstance(dataset, dict):
             return {name: self.prepare(part, name) for name, part in dataset.items()}
+        if self.prompts_teacher and self.formatting_func is not None:
+            raise ValueError(
+                "The teacher's own prompt is added to a row's turns, which `formatting_func` hides. Drop it."
+            )
         encoder = self.encoder(training=split == "train")
         return prepare_dataset(dataset, encoder, split, self.args.dataset_num_proc, self.formatting_func)
 
 
 def _least(*limits: int | None) -> int | None:
     return min(filter(None, limits), default=None)
-
-
-def make_plan(
-    args: TokenArguments,
-    model: ModelSource | None,
-    teacher: ModelSource | Teacher | None = None,
-    processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
-    seq2seq: bool = False,
-    quiet: bool = False,
-    needs_teacher: bool = True,
-) -> Plan:
-    """Raises on every rank, or on none."""
-    plan = main_first(lambda: _plan(args, model, teacher, processing_class, seq2seq, needs_teacher))
-    for message in () if quiet else plan.compatibility.notes:
-        note(message)
-    return plan
-
-
-def _plan(
-    args: TokenArguments,
-    model: ModelSource | None,
-    teacher: ModelSource | Teacher | None,
-    processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
-    seq2seq: bool,
-    needs_teacher: bool,
-) -> Plan:
-    if model is None:
-        raise ValueError("There is no student. Pass `model`, or set `model_name_or_path` in the recipe.")
-    teacher = args.teacher_model_name_or_path if teacher is None else teacher
-    model, teacher = (str(x) if isinstance(x, Path) else x for x in (model, teacher))
-    if needs_teacher or teacher is not None or args.teacher_cache_dir:
-        refuse_unsupported(args, teacher, seq2seq)
-    student_kwargs = loading_kwargs(args.model_init_kwargs, args.trust_remote_code)
-    teacher_kwargs = loading_kwargs(args.teacher_model_init_kwargs, args.trust_remote_code)
-    student = describe(model, student_kwargs, getattr(processing_class, "tokenizer", processing_class))
-    if student.tokenizer is None:
-        raise ValueError(f"Found no tokenizer for the student {student.name!r}. Pass one as `processing_class`.")
-    if student.config.is_encoder_decoder != seq2seq:
-        other = "GKDTrainer (`gkd-plus gkd`)" if seq2seq else "Seq2SeqGKDTrainer (`gkd-plus seq2seq`)"
-        raise ValueError(f"The student is a {student.config.model_type} model. Train it with {other}.")
-    processing_class = student.tokenizer if processing_class is None else processing_class
-    if not seq2seq:
-        _apply_tokenizer_options(student, args)
-
-    info, shard = None, False
-    if args.teacher_cache_dir:
-        open_manifest(Path(args.teacher_cache_dir), teacher if isinstance(teacher, str) else None, teacher_kwargs)
-        info = describe(
-            str(Path(args.teacher_cache_dir, cache_format.DESCRIPTION)), {"trust_remote_code": args.trust_remote_code}
-        )
-    elif teacher is not None and not isinstance(teacher, Teacher):
-        info = describe(teacher, teacher_kwargs)
-        if isinstance(teacher, str):
-            teacher_kwargs |= inherited_attention(info, teacher_kwargs, student_kwargs)
-        shard = should_shard(teacher, info, teacher_kwargs, args, student_is_sharded(args))
-    if info is not None and not args.teacher_cache_dir:
-        refuse_to_overwrite_teacher(args.output_dir, info.name, info.config.name_or_path)
-    elif isinstance(teacher, str):
-        refuse_to_overwrite_teacher(args.output_dir, teacher)
-    compatibility = check_pair(student, info)
-    if not seq2seq:
-        _settle_chat_template(student, compatibility)
-    plan = Plan(
-        args,
-        student,
-        student_kwargs,
-        teacher,
-        info,
-        teacher_kwargs,
-        shard,
-        compatibility,
-        processing_class,
-        isinstance(model, str),
-    )
-    plan.metrics = resolve_metrics(getattr(args, "eval_metrics", None))
-    plan.uses_cache = getattr(student.config, "use_cache", True)
-    if args.distill_weight:
-        plan.require(LOGITS, "`distill_weight`")
-    if plan.generation is not None and plan.generation.seq_kd:
-        plan.require(COMPLETIONS, "`seq_kd`")
-    if args.hidden_weight and info is not None:
-        for stack, depth in depths(student.config).items():
-            layer_pairs(depth, depths(info.config)[stack], plan.layer_maps[stack])
-    return plan
-
-
-def _apply_tokenizer_options(student: ModelInfo, args: TokenArguments) -> None:
-    """What TRL's SFTTrainer does to the tokenizer once it has loaded the model. The data need it sooner."""
-    if args.eos_token and args.eos_token in student.tokenizer.get_vocab():
-        student.tokenizer.eos_token = args.eos_token
-    if (path := args.chat_template_path) is None:
-        return
-    if path.endswith((".jinja", ".j2")):
-        student.tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
-        return
-    # TRL resizes the model for the tokens that it adds itself, so these go into a copy.
-    source, student.tokenizer = AutoTokenizer.from_pretrained(path), copy.deepcopy(student.tokenizer)
-    student.tokenizer.add_tokens(list(source.added_tokens_decoder.values()))
-    student.tokenizer.chat_template, student.tokenizer.eos_token = source.chat_template, source.eos_token
-    student.config = copy.deepcopy(student.config)
-    student.config.get_text_config().vocab_size = math.ceil(len(student.tokenizer) / 64) * 64
-
-
-def _settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> None:
-    tokenizer = student.tokenizer
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = PLAIN_TEMPLATE
-        compatibility.notes.append("Neither model has a chat template. Conversations get a plain User/Assistant one.")
-    elif closers := dialect_of(tokenizer).closers:  # The template ends an answer with the next turn's opening token.
-        ids = [tokenizer.encode(closer, add_special_tokens=False) for _, closer in closers]
-        compatibility.stop_ids = list(dict.fromkeys([*compatibility.stop_ids, *(x[0] for x in ids if len(x) == 1)]))
-    elif (end := _end_of_turn(tokenizer)) is not None and end not in student.own_stop_ids:
-        if end not in compatibility.stop_ids:
-            compatibility.stop_ids.append(end)
-        compatibility.new_end_of_turn = True
-        compatibility.notes.append(
-            f"Turns end with {tokenizer.decode([end])!r}, which is not one of the student's own stop tokens. A base "
-            "model may never learn to write it, unless you use forward KL (`beta: 0`) and train its head (with LoRA, "
-            "`lora_modules_to_save: [lm_head]`)."
-        )
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The last token after an answer that is not white space, if it is one that the tokenizer has added."""
-    with suppress(RowError):
-        chat = Chat(
-            tokenizer, [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}], {}
-        )
-        ids = tokenizer.encode(chat.text.rpartition("Answer")[2].rstrip(), add_special_tokens=False)
-        if "Answer" in chat.text and ids and ids[-1] in tokenizer.added_tokens_decoder:
-            return ids[-1]
-    return None

@@ -3,31 +3,18 @@
 import os
 from pathlib import Path
 
-from transformers import PreTrainedModel
-
-from ..types import Teacher
 from .launch import refuse_data_parallel, uses_fsdp
 from .options import TokenArguments
 
 
-def refuse_unsupported(args: TokenArguments, teacher: str | PreTrainedModel | Teacher | None, seq2seq: bool) -> None:
+def refuse_unsupported(args: TokenArguments, has_teacher: bool, seq2seq: bool) -> None:
     refuse_data_parallel(args)
-    on_policy, cached = getattr(args, "lmbda", 0) > 0, bool(args.teacher_cache_dir)
-    absent, loaded = teacher is None and not cached, teacher is not None and not isinstance(teacher, str)
+    on_policy, cached, absent = getattr(args, "lmbda", 0) > 0, bool(args.teacher_cache_dir), not has_teacher
     parallel = args.parallelism_config
     fsdp_version = (args.fsdp_plugin_args or {}).get("fsdp_version") or os.environ.get("FSDP_VERSION", 2)
     refusals = {
-        "The teacher must be a name, a transformers model, or a subclass of `gkd_plus.types.Teacher`.": loaded
-        and not (isinstance(teacher, Teacher) or hasattr(teacher, "config")),
         "There is no teacher. Pass `teacher_model`, or set `teacher_model_name_or_path`.": absent
         and (not seq2seq or args.seq_kd or args.hidden_weight),
-        "`teacher_model_init_kwargs` cannot apply to a teacher that is already loaded. Pass its name instead.": loaded
-        and args.teacher_model_init_kwargs,
-        "`hidden_weight`, `teacher_sharding` and `teacher_offload` apply to a model, not to a `Teacher` of your own. "
-        "Leave them out.": isinstance(teacher, Teacher)
-        and (args.hidden_weight or args.teacher_sharding != "auto" or args.teacher_offload),
-        "`teacher_cache_dir` replaces the teacher. Pass the teacher's name or nothing, not a loaded model.": loaded
-        and cached,
         "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0`, "
         "or drop `teacher_cache_dir`.": cached and (on_policy or args.hidden_weight),
         "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": on_policy

@@ -1,7 +1,7 @@
 """Writes the teacher cache, from any number of ranks, and resumes after a kill."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import accumulate
@@ -14,14 +14,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
-from ..generation.sampling import Sampling, derived_seed
+from ..generation.sampling import Sampling, Writer, derived_seed
 from ..losses.single_pass import Projection
 from ..tally import broken_teacher_error
-from ..types import FILLER, LOGITS, Row
+from ..types import FILLER, LOGITS, Row, Teacher
 from . import cache_format as disk
 from .cached import Split, sampling_fingerprint
 from .compatibility import ModelInfo
-from .local import LocalTeacher
 
 SHARD_ROWS = 256
 
@@ -29,7 +28,8 @@ SHARD_ROWS = 256
 @dataclass
 class CacheWriter:
     folder: Path
-    teacher: LocalTeacher
+    teacher: Teacher
+    seen: Callable[[Row], Row]  # A row with the teacher's own prompt, by which it is found.
     batch_size: int
     seed: int
 
@@ -48,7 +48,7 @@ class CacheWriter:
             split, start = chunks[first + rank()] if first + rank() < len(chunks) else (splits[0], splits[0].size)
             with together():
                 rows = [row for i in range(start, min(start + SHARD_ROWS, split.size)) for row in split.read(i)]
-                keys = [disk.key(row.prompt) if split.sampling else disk.row_key(row) for row in rows]
+                keys = [disk.key(row.prompt) if split.sampling else disk.row_key(row) for row in map(self.seen, rows)]
                 name = f"rows-{xxhash.xxh3_128_hexdigest(b''.join(keys))}.safetensors"
                 names += [name] if rows else []
                 pending = [] if disk.is_whole(self.folder / name) else rows
@@ -99,23 +99,31 @@ class CacheWriter:
     @contextmanager
     def _scores(self, rows: list[Row]) -> Iterator[Projection]:
         with self.teacher.score(rows or [FILLER], frozenset({LOGITS})) as scores:
-            assert scores.logits is not None
-            yield scores.logits
+            with together():
+                if scores.failure is not None:
+                    raise scores.failure
+            yield scores.projection
 
     def _shard(self, rows: list[Row], generate: bool, sampling: Sampling | None) -> dict[str, Tensor]:
-        prompts = [row.prompt for row in rows] if generate else []
-        seed = derived_seed("cache", self.seed, b"".join(map(disk.key, prompts)).hex())
-        completions = self.teacher.completions(prompts, sampling, seed) if sampling else []
+        asked = rows if generate else []
+        completions: list[list[int]] = []
+        prompts = [self.seen(row).prompt for row in asked]
+        if sampling is not None:
+            assert isinstance(self.teacher, Writer)
+            seed = derived_seed("cache", self.seed, b"".join(map(disk.key, prompts)).hex())
+            completions = self.teacher.completions(asked, sampling, seed)
         if generate:
             rows = [row.completed(new, "teacher") for row, new in zip(rows, completions, strict=True)]
         rows = sorted(rows, key=lambda row: len(row.input_ids))
+        with together():
+            self.teacher.expect(rows)
         hidden = []
         for index in range(math.ceil(max(gathered([len(rows)])) / self.batch_size)):
             with self._scores(rows[index * self.batch_size : (index + 1) * self.batch_size]) as projection:
                 hidden.append(projection.hidden.cpu())
         sizes = [len(row.supervised) for row in rows]
         tokens = torch.tensor([token for completion in completions for token in completion], dtype=torch.int32)
-        return _table("hidden", list(map(disk.row_key, rows)), sizes, torch.cat(hidden)) | _table(
+        return _table("hidden", [disk.row_key(self.seen(row)) for row in rows], sizes, torch.cat(hidden)) | _table(
             "completions", list(map(disk.key, prompts)), list(map(len, completions)), tokens
         )
 

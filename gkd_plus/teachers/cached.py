@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,9 @@ class Split:
     size: int
     read: Callable[[int], list[Row]]
     sampling: Sampling | None = None
+
+    def keeping(self, keep: Callable[[Row], bool]) -> "Split":
+        return replace(self, read=lambda index: list(filter(keep, self.read(index))))
 
 
 def splits_of(train: Rows, held_out: Rows, reader: RowReader, sampling: Sampling | None) -> list[Split]:
@@ -85,7 +88,8 @@ class CachedTeacher(Teacher):
         if key not in self.index[kind]:
             raise ValueError(
                 f"The teacher cache {self.folder} is stale: it lacks {what}. The data, chat template, lengths, "
-                f"`loss_on` or `seq_kd` have changed. {disk.REBUILD} again: it adds what is missing."
+                f"`loss_on`, `seq_kd` or the teacher's own prompt have changed. {disk.REBUILD} again: it adds what is "
+                "missing."
             )
         return self.index[kind][key]
 
@@ -93,14 +97,14 @@ class CachedTeacher(Teacher):
         name, start, end = self._find(kind, key)
         return self._open(name).get_slice(kind)[start:end]
 
-    def require(self, splits: list[Split]) -> None:
-        """Raise on all ranks unless the cache has every row: its answer, or the teacher's own completion."""
+    def require(self, splits: list[Split], seen: Callable[[Row], Row]) -> None:
+        """Raise on all ranks unless it has each row as it is `seen`: its answer, or the teacher's own completion."""
         with together():
             for split in splits:
                 if split.sampling is not None:
                     disk.refuse_if_stale(self.folder, self.manifest["sampling"], sampling_fingerprint(split.sampling))
                 for index in range(rank(), split.size, world_size()):
-                    for row in split.read(index):
+                    for row in map(seen, split.read(index)):
                         if split.sampling is not None:
                             self._find("completions", disk.key(row.prompt), f"row {index} of the {split.name} set")
                         elif row.supervised:
@@ -121,6 +125,6 @@ class CachedTeacher(Teacher):
         hidden = to_device(torch.cat(parts), weight.device) if parts else weight[:0]
         yield Scores(Projection(hidden, weight, self.head.get("bias"), Squash(**self.manifest["squash"])))
 
-    def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         with together():
-            return [self._read("completions", disk.key(prompt)).tolist() for prompt in prompts]
+            return [self._read("completions", disk.key(row.prompt)).tolist() for row in rows]

@@ -82,6 +82,18 @@ class Compatibility:
     notes: list[str] = field(default_factory=list)
 
 
+def check_all(student: ModelInfo, teachers: list[ModelInfo]) -> Compatibility:
+    """What the student shares with every one of them."""
+    pairs = [check_pair(student, teacher) for teacher in teachers] or [check_pair(student, None)]
+    vocab = min(pair.vocab for pair in pairs)
+    student_only = frozenset[int]().union(*(pair.student_only for pair in pairs))
+    stops = (
+        i for pair in pairs for i in pair.stop_ids if i in student.stop_ids or (i < vocab and i not in student_only)
+    )
+    notes = dict.fromkeys(message for pair in pairs for message in pair.notes)
+    return Compatibility(vocab, list(dict.fromkeys(stops)), student_only, notes=list(notes))
+
+
 def check_pair(student: ModelInfo, teacher: ModelInfo | None) -> Compatibility:
     """Raises for a pair that cannot be distilled. Gives the student the teacher's chat template if it has none."""
     result = Compatibility(student.vocab, list(dict.fromkeys(student.stop_ids)))

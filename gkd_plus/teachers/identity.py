@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .._compat import HUB_KEYS, checkpoint_files
 from ..distributed import full_shape, full_tensor, is_sharded
 from . import adapters
+from .compatibility import ModelInfo
 from .hub import find_file
 
 # A cache of the first release lacks these keys of a fingerprint.
@@ -51,6 +52,14 @@ def teacher_fingerprint(name: str, kwargs: dict[str, Any]) -> dict[str, str]:
     files = list(map(Path, checkpoint_files(name, kwargs))) if is_local else []
     content = _sampled(opening, files + adapter_files, _WINDOWS_OF_CONTENT // max(1, len(files)))
     return fingerprint | {"weights": _sampled(opening, files, 256), "content": content}
+
+
+def are_one_model(a: ModelInfo, a_kwargs: dict[str, Any], b: ModelInfo, b_kwargs: dict[str, Any]) -> bool:
+    """Of two models that are given by name. Their dtypes may differ."""
+    if _essentials(a.config.to_dict()) != _essentials(b.config.to_dict()):
+        return False
+    first, second = teacher_fingerprint(a.name, a_kwargs), teacher_fingerprint(b.name, b_kwargs)
+    return "content" in first and all(first[key] == second.get(key) for key in ("content", "quantization", "options"))
 
 
 def _sampled(opening: bytes, files: list[Path], windows: int) -> str:

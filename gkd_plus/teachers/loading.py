@@ -57,10 +57,9 @@ def loading_kwargs(given: dict[str, Any] | str | None, trust_remote_code: bool =
 
 def inherited_attention(info: ModelInfo, kwargs: dict[str, Any], student_kwargs: dict[str, Any]) -> dict[str, str]:
     """The student's `attn_implementation`, for a teacher that names none and can run it."""
-    wanted, dtype = student_kwargs.get("attn_implementation"), kwargs.get("dtype", "auto")
+    wanted, dtype = student_kwargs.get("attn_implementation"), teachers_dtype(info.config, kwargs)
     if not isinstance(wanted, str) or "attn_implementation" in kwargs:
         return {}
-    dtype = (info.config.dtype or torch.float32) if dtype == "auto" else dtype
     try:
         if "flash" in wanted and dtype == torch.float32:
             raise ValueError("flash attention needs a 16-bit `dtype`")
@@ -77,6 +76,17 @@ def skeleton(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
         return _auto_class(config).from_config(deepcopy(config), **options)
 
 
+def random_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """On the CPU, in fp32. It leaves the run's random numbers as they were."""
+    with outside_student_sharding(), torch.random.fork_rng(devices=[]):
+        return _auto_class(config).from_config(config, dtype=torch.float32).eval()
+
+
+def teachers_dtype(config: PreTrainedConfig, kwargs: dict[str, Any]) -> torch.dtype:
+    dtype = kwargs.get("dtype", "auto")
+    return (config.dtype or torch.float32) if dtype == "auto" else dtype
+
+
 def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
@@ -87,14 +97,14 @@ def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
 
 
 def should_shard(
-    teacher: str | PreTrainedModel,
+    teacher: str | PreTrainedModel | None,
     info: ModelInfo,
     kwargs: dict[str, Any],
     args: TrainingArguments,
     student_sharded: bool,
 ) -> bool:
-    """Resolve `teacher_sharding`, and refuse what cannot work."""
-    if not isinstance(teacher, str) and is_sharded(teacher):
+    """Resolve `teacher_sharding`, and refuse what cannot work. A `teacher` of None is a copy of the student."""
+    if isinstance(teacher, nn.Module) and is_sharded(teacher):
         if args.teacher_sharding == "replicate" or args.teacher_offload:
             raise ValueError(
                 "The teacher was already sharded when it was loaded, so `teacher_sharding='replicate'` and "
@@ -144,7 +154,7 @@ def load_teacher(
     if is_sharded(teacher):
         return teacher
     if shard:
-        return _shard(teacher, offload, device)
+        return shard_model(teacher, offload, device)
     if offload:
         return cpu_offload(teacher.cpu(), device)
     placed = getattr(teacher, "is_quantized", False) or len(set(getattr(teacher, "hf_device_map", {}).values())) > 1
@@ -152,16 +162,15 @@ def load_teacher(
 
 
 def _load_sharded(name: str, info: ModelInfo, kwargs: dict[str, Any], offload: bool, device: torch.device) -> nn.Module:
-    dtype = kwargs.get("dtype", "auto")
     overrides = {k: v for k, v in kwargs.items() if k not in ("dtype", "device_map")}
     with together():
         config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **overrides)
         options = {k: v for k, v in kwargs.items() if k.endswith("_implementation") or k == "trust_remote_code"}
         if unknown := (set(unused) & set(kwargs)) - {*options, *HUB_KEYS, "variant", "use_safetensors", "key_mapping"}:
             note(f"A sharded teacher is loaded without {sorted(unknown)}.")
-        model = skeleton(config, dtype=(config.dtype or torch.float32) if dtype == "auto" else dtype, **options)
+        model = skeleton(config, dtype=teachers_dtype(config, kwargs), **options)
     model.generation_config = info.generation_config
-    _shard(model, offload, device)
+    shard_model(model, offload, device)
     with _in_host_memory(model) if offload else nullcontext(), together():
         load_weights_into_shards(model, name, kwargs, torch.device("cpu") if offload else device)
     for module in model.modules():
@@ -193,7 +202,7 @@ def _change_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
         torch.utils.swap_tensors(parameter, nn.Parameter(moved, requires_grad=False))
 
 
-def _shard(model: PreTrainedModel, offload: bool, device: torch.device) -> nn.Module:
+def shard_model(model: PreTrainedModel, offload: bool, device: torch.device) -> nn.Module:
     """Each layer is gathered for its forward pass alone. The rest, with the head, stays until `reshard`."""
     model.requires_grad_(False)
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()

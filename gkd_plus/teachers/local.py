@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from .._compat import adapters_off
 from ..distributed import reshard, together
@@ -22,22 +22,25 @@ from ..tally import broken_teacher_error
 from ..types import COMPLETIONS, LOGITS, STATES, WHOLE_LOGITS, Layout, Row, Scores, Teacher
 
 
-class AdapterOff(nn.Module):
-    """A LoRA student's base model, without a second copy of it."""
+class Borrowed(nn.Module):
+    """The student as its own teacher, without a second copy: as it is, or as its base with the adapters off."""
 
-    student: PeftModel
+    student: PreTrainedModel
 
-    def __init__(self, student: PeftModel) -> None:
+    def __init__(self, student: PreTrainedModel, as_base: bool) -> None:
         super().__init__()
-        self.config = student.config
+        self.config, self.as_base = student.config, as_base
         vars(self)["student"] = student  # Not a submodule: `eval()` or `to()` on this must not reach the student.
 
+    def scope(self) -> AbstractContextManager[None]:
+        return adapters_off(self.student) if self.as_base else nullcontext()
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with adapters_off(self.student):
+        with self.scope():
             return self.student(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with adapters_off(self.student):
+        with self.scope():
             return self.student.generate(*args, **kwargs)
 
 
@@ -50,13 +53,13 @@ class LocalTeacher(Teacher):
         self, model: nn.Module, layout: Layout, autocast: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
         self.model, self.layout, self.autocast = model, layout, autocast
-        self.borrowed = isinstance(model, AdapterOff)
-        self.network = model.student if isinstance(model, AdapterOff) else model
+        self.borrowed = isinstance(model, Borrowed)
+        self.network = model.student if isinstance(model, Borrowed) else model
         self.scorer = Scorer(self.network, "teacher")
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        scope = adapters_off(self.network) if self.borrowed else nullcontext()
+        scope = self.model.scope() if isinstance(self.model, Borrowed) else nullcontext()
         with scope, inference(self.network) if self.borrowed else torch.no_grad(), self.autocast():
             self.network.eval()
             yield
@@ -70,7 +73,7 @@ class LocalTeacher(Teacher):
         found: list[Scores] = []
 
         def keep(scores: Scores) -> list[Tensor]:
-            found.append(scores if scores.logits is None else Scores(self._held(scores.logits)))
+            found.append(scores if scores.logits is None else Scores(self._held(scores.projection)))
             return []
 
         try:
@@ -78,7 +81,7 @@ class LocalTeacher(Teacher):
             with self._running():
                 self.scorer(self.network, self.layout.pack(rows), needs, keep)
             at_head, at_end = found
-            if first_use and at_head.logits is not None and at_head.logits.has_broken_head():
+            if first_use and at_head.projection.has_broken_head():
                 raise broken_teacher_error("in its head")  # Every rank has the same head.
             yield Scores(at_head.logits, at_end.values)
         finally:
@@ -91,7 +94,7 @@ class LocalTeacher(Teacher):
         weight, bias = (None if x is None else hold(x) for x in (logits.weight, logits.bias))
         return replace(logits, weight=weight, bias=bias)
 
-    def completions(self, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         peaks: list[Tensor] = []
 
         def watch(module: nn.Module, args: object, logits: Tensor) -> Tensor:
@@ -100,7 +103,7 @@ class LocalTeacher(Teacher):
             return logits.nan_to_num(0.0, neginf=-math.inf)
 
         with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(watch):
-            completions = sample(self.network, prompts, sampling, seed)
+            completions = sample(self.network, [row.prompt for row in rows], sampling, seed)
         with together():
             if peaks and not torch.stack(peaks).all():
                 raise broken_teacher_error("while it samples")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..losses.divergences import Divergence
-from ..losses.single_pass import single_pass_loss
+from ..losses.single_pass import ByTeacher, single_pass_loss
 from ..types import LOGITS, Packed, Row, Scores, Stats, count_targets
 
 
@@ -29,18 +29,21 @@ class DivergenceTerm:
         return count_targets(rows)
 
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
-        assert student.logits is not None
-        device, labels, ce_weights = student.logits.hidden.device, None, None
+        device, labels, ce_weights = student.projection.hidden.device, None, None
         if self.ce_weight or self.logs_accuracy:
             labels = packed.labels.to(device)
             ce_weights = packed.per_row([self.ce_weight * (row.source != "student") for row in packed.rows]).to(device)
         total, each = single_pass_loss(
-            student.logits, teacher.logits, self.divergence, self.distill_weight, labels, ce_weights
+            student.projection, teacher.logits, self.divergence, self.distill_weight, labels, ce_weights
         )
         divergence, _, entropy, agreement, accuracy = each.sum(0)
         stats = {"entropy": (entropy, len(each))}
         if teacher.logits is not None:
             stats |= {"divergence": (divergence, len(each)), "top1_agreement": (agreement, len(each))}
+        for name, (own, _) in teacher.logits.parts.items() if isinstance(teacher.logits, ByTeacher) else ():
+            sums = each[own.to(device)].sum(0)
+            stats[f"teachers/{name}/divergence"] = sums[0], len(own)
+            stats[f"teachers/{name}/top1_agreement"] = sums[3], len(own)
         if self.ce_weight and ce_weights is not None:
             given = count_targets([row for row in packed.rows if row.source != "student"])
             stats["cross_entropy"] = each[:, 1].masked_fill(ce_weights == 0, 0).sum(), given

@@ -20,7 +20,8 @@ from ..runs.checkpoints import SafeCheckpoints
 from ..runs.guard import guarded
 from ..runs.record import loaded_teacher_settings
 from ..setup.launch import refuse_data_parallel, student_is_sharded
-from ..setup.options import DivergenceOptions, HiddenOptions, check_range, option, upgraded
+from ..setup.option_checks import check_range, option
+from ..setup.options import DivergenceOptions, HiddenOptions, upgraded
 from ..setup.refusals import refuse_to_overwrite_teacher
 from ..tally import Tally
 from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms

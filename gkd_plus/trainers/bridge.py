@@ -34,14 +34,14 @@ from ..report.collapse import CollapseWatch
 from ..report.stored import samples_path
 from ..runs.guard import guarded
 from ..runs.progress import use_progress_bar
-from ..runs.record import loaded_teacher_settings, named_teacher_settings
 from ..runs.saving import Export, StudentSaving
+from ..servers.client import ServerError
 from ..setup.metric_checks import check_best_metric, check_own_metrics
 from ..setup.parts import Parts, Schedule
 from ..setup.sampling import generation_kwargs
+from ..setup.teachers import teacher_settings
 from ..step import Step, Window
 from ..teachers.cached import CachedTeacher, splits_of
-from ..teachers.identity import teacher_fingerprint
 from ..types import Row, count_targets
 
 P = ParamSpec("P")
@@ -116,25 +116,32 @@ class Bridge(StudentSaving):
             self.lmbda, self.seq_kd = plan.generation.lmbda if plan.has_teacher else 0.0, plan.generation.seq_kd
             self.temperature, self.generation_kwargs = plan.generation.temperature, generation_kwargs(plan)
             self.generation_config = parts.sampling.config
-        self._read_from = [info.name for info in (plan.student, plan.teacher) if info is not None]
+        self._read_from = [
+            info.name for info in (plan.student, *(each.info for each in plan.teachers)) if info is not None
+        ]
         join_optimizer(self.model, self.optimizer)
         self._export = Export(plan.student.name, plan.teacher_name, [m.name for m in plan.metrics], plan.uses_cache)
         self._collapse = CollapseWatch()
         self.add_callback(_AfterUpdate(parts.step))
         use_progress_bar(self, lambda: self.tokens_trained_on, self._export.metrics)
         check_own_metrics(plan, self.eval_dataset if isinstance(self.data_collator, RowCollator) else None)
-        if isinstance(parts.teacher, CachedTeacher):
-            sampling = parts.sampling if self.seq_kd else None
-            parts.teacher.require(splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling))
+        for planned, teacher in zip(plan.teachers, parts.teachers, strict=True):
+            if isinstance(teacher, CachedTeacher):
+                sampling = parts.sampling if self.seq_kd else None
+                splits = splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling)
+                teacher.require(plan.splits_for(planned, splits), plan.as_teacher_sees())
 
     @_hook
     def _teacher_settings(self) -> dict[str, str]:
-        parts = self.distillation_parts
-        if isinstance(parts.teacher, CachedTeacher):
-            return named_teacher_settings(parts.teacher.manifest["teacher"])
-        if isinstance(parts.plan.teacher_source, str):
-            return named_teacher_settings(teacher_fingerprint(parts.plan.teacher_source, parts.plan.teacher_kwargs))
-        return loaded_teacher_settings(self.teacher_model)
+        return teacher_settings(self.distillation_parts.plan)
+
+    @_hook
+    def _save_teacher(self, checkpoint: Path) -> None:
+        self.distillation_step.teacher.save(checkpoint, self.args.should_save)
+
+    @_hook
+    def _load_teacher(self, checkpoint: Path) -> None:
+        self.distillation_step.teacher.load(checkpoint)
 
     # Rows
 
@@ -183,7 +190,10 @@ class Bridge(StudentSaving):
             check_best_metric(self.distillation_parts.plan, self.eval_dataset)
         # The filter reads every micro-batch's loss from the device, and the guard leaves it nothing to find.
         with shadowed(self.args, "logging_nan_inf_filter", False):
-            return super().train(*args, **kwargs)
+            try:
+                return super().train(*args, **kwargs)
+            except ServerError as error:  # All ranks raise it together, and before an update.
+                raise ServerError(f"{error} {self._save_to_resume()}") from None
 
     def _may_log_more(self) -> bool:
         """Whether any code of the user's could add names to an evaluation's results."""
@@ -197,6 +207,7 @@ class Bridge(StudentSaving):
     ) -> tuple[list[Batch], Tensor | None]:
         """Sampling happens here, so that the count of targets that normalises the loss is the real one."""
         parts = self.distillation_parts
+        self._mark_start_of_step()
         with together():  # A collator's mistake must end all ranks before any of them samples.
             batches = [self._rows(batch) for batch in islice(epoch_iterator, num_batches)]
             for rows in batches if self.lmbda or self.seq_kd else ():

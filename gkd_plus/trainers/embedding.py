@@ -29,15 +29,8 @@ from ..runs.checkpoints import SafeCheckpoints
 from ..runs.guard import guarded
 from ..runs.record import loaded_teacher_settings
 from ..setup.launch import refuse_data_parallel, student_is_sharded
-from ..setup.options import (
-    DivergenceOptions,
-    TeacherNameOptions,
-    check_choice,
-    check_range,
-    checked_columns,
-    option,
-    upgraded,
-)
+from ..setup.option_checks import check_choice, check_range, option
+from ..setup.options import DivergenceOptions, TeacherNameOptions, checked_columns, upgraded
 from ..setup.refusals import refuse_to_overwrite_teacher
 from ..tally import Tally
 from ..teachers.loading import loading_kwargs

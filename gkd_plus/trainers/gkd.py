@@ -11,19 +11,12 @@ from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options
 from ..data.collator import RowCollator
 from ..data.prepare import Rows
 from ..setup.models import load_student
-from ..setup.options import (
-    AUTOMATIC,
-    PADDING_FREE,
-    GenerationOptions,
-    TokenOptions,
-    VllmOptions,
-    check_choice,
-    option,
-    upgraded,
-)
+from ..setup.option_checks import check_choice, option
+from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
 from ..setup.parts import Schedule, build_parts
-from ..setup.plan import ModelSource, make_plan
-from ..types import WHOLE_LOGITS, Teacher
+from ..setup.planning import make_plan
+from ..setup.teacher_plan import ModelSource, TeacherSource
+from ..types import WHOLE_LOGITS
 from .bridge import Bridge
 
 
@@ -59,7 +52,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
     def __init__(
         self,
         model: ModelSource | None = None,
-        teacher_model: ModelSource | Teacher | None = None,
+        teacher_model: TeacherSource | None = None,
         args: GKDConfig | None = None,
         data_collator: Callable | None = None,
         train_dataset: Rows | None = None,

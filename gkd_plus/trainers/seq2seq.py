@@ -20,10 +20,11 @@ from ..distributed import is_sharded, reshard
 from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
 from ..setup.models import load_student
-from ..setup.options import GenerationOptions, TokenOptions, check_range, option, upgraded
+from ..setup.option_checks import check_range, option
+from ..setup.options import GenerationOptions, TokenOptions, upgraded
 from ..setup.parts import build_parts
-from ..setup.plan import ModelSource, make_plan
-from ..types import Teacher
+from ..setup.planning import make_plan
+from ..setup.teacher_plan import ModelSource, TeacherSource
 from .bridge import Bridge
 
 _Ids = np.ndarray | Tensor | list["_Ids"] | None
@@ -69,7 +70,7 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         eval_dataset: Rows | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
         *,
-        teacher_model: ModelSource | Teacher | None = None,
+        teacher_model: TeacherSource | None = None,
         peft_config: PeftConfig | None = None,
         **kwargs: Any,
     ) -> None:

@@ -12,10 +12,12 @@ from ..data.prepare import Rows, check_vocabulary, named_splits
 from ..data.trl_pipeline import prepared_for_sft
 from ..data.trl_rows import to_trl_format
 from ..setup.models import load_student
-from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, option, upgraded
+from ..setup.option_checks import option
+from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, upgraded
 from ..setup.parts import build_parts
-from ..setup.plan import ModelSource, make_plan
-from ..types import Teacher
+from ..setup.planning import make_plan
+from ..setup.teacher_plan import ModelSource, TeacherSource, listed_teachers
+from ..setup.teacher_refusals import refuse_by_options
 from .bridge import Bridge
 
 
@@ -45,7 +47,7 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         eval_dataset: Rows | None = None,
         processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         *trl_args: Any,
-        teacher_model: ModelSource | Teacher | None = None,
+        teacher_model: TeacherSource | None = None,
         **trl_kwargs: Any,
     ) -> None:
         args = upgraded(args, SFTConfig)
@@ -55,7 +57,8 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
                 train_dataset, "train", checked_columns(args.dataset_columns), args.dataset_text_field
             )
         data = data_collator, train_dataset, eval_dataset
-        if teacher_model is None and not (args.teacher_model_name_or_path or args.teacher_cache_dir):
+        if not listed_teachers(args, teacher_model):
+            refuse_by_options(args, [], seq2seq=False)
             super().__init__(model, args, *data, processing_class, *trl_args, **trl_kwargs)
             return
         if args.loss_type != "nll" or trl_kwargs.get("compute_loss_func") or any(trl_args[:1]):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from trl.generation import vllm_generation
 
+from gkd_plus.types import Row
 from tests import tiny
 
 PROMPTS = [[9, 8, 7, *range(20, 20 + n)] for n in (5, 0, 9, 2)]
@@ -41,7 +42,9 @@ def main(folder):
 
     def draw(prompts=PROMPTS, seed=0, **settings):
         trainer.generation_config.update(**{"do_sample": True, "top_k": 0, "top_p": 1.0} | settings)
-        return trainer.distillation_step.rollout.student.completions(prompts, trainer.distillation_parts.sampling, seed)
+        return trainer.distillation_step.rollout.student.completions(
+            [Row([], [], p) for p in prompts], trainer.distillation_parts.sampling, seed
+        )
 
     untrained = draw(do_sample=False)
     trainer.train()

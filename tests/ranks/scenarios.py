@@ -27,6 +27,7 @@ from gkd_plus.cli import main as cli
 from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
 from gkd_plus.models.projections import PREFIX
 from tests import tiny, watch
+from tests.server import serving
 from tests.tiny import chats, logged, weights
 
 
@@ -440,6 +441,64 @@ def a_term_whose_logs_differ_between_ranks(at):
     return result
 
 
+def with_teachers(data, ids):
+    """In pairs, so that a rank's micro-batch often has no row for a teacher that another rank uses."""
+    extra = [{"teacher_id": ids[i // 2 % len(ids)], "privileged_context": "red " * i + "cat"} for i in range(len(data))]
+    return Dataset.from_list([row | more for row, more in zip(data, extra, strict=True)])
+
+
+def every_kind_of_teacher_at_once(at):
+    """A sharded one, both kinds of server, and the student's average and live weights, all with their own prompt."""
+    with serving(at.zoo / "wide_teacher", "pooling") as exact, serving(at.zoo / "tied", "vllm") as top:
+        named = {"sharded": "teacher", "exact": "wide_teacher", "top": "tied"}
+        options = {"teacher_model_server_url": {"exact": exact.url, "top": top.url}, "loss_top_k": 8}
+        options |= {"teacher_model_kind": {"average": "ema", "live": "live"}, "teacher_update_rate": 0.5}
+        options |= {"teacher_system_prompt": "the river", "use_privileged_context": True, "teacher_sharding": "shard"}
+        options |= {"lmbda": 0.5, "temperature": 0.0, "train_sampling_strategy": "sequential", "learning_rate": 0.05}
+        ids = [*named, "average", "live"]
+        extra = at.lora() | {"eval_dataset": with_teachers(chats(5, 1), ids[::-1])}
+        teachers = {name: str(at.zoo / folder) for name, folder in named.items()}
+        trainer = at.gkd(teacher=teachers, data=with_teachers(chats(21), ids), trainer=extra, **options)
+        return {key: value for key, value in outcome(trainer).items() if "bytes" not in key}
+
+
+def routed_teachers_write_while_sharded(at):
+    teachers, ids = {"deep": str(at.zoo / "teacher")}, ["deep", "average"]
+    options = {"teacher_model_kind": {"average": "ema"}, "teacher_update_rate": 0.5, "teacher_system_prompt": "a cat"}
+    options |= {"seq_kd": True, "temperature": 0.0, "teacher_sharding": "shard", "learning_rate": 0.05}
+    extra = {"eval_dataset": with_teachers(chats(5, 1), ids)}
+    data = with_teachers(chats(9), ids)
+    return outcome(at.gkd("tied", teachers, data, extra, train_sampling_strategy="sequential", **options))
+
+
+def a_server_that_stays_away_ends_every_rank_with_a_checkpoint(at):
+    """Only the last rank loses its server. The other teacher is the average, which the checkpoint must hold."""
+    with serving(at.zoo / "teacher", "pooling") as server:
+
+        class Breaks(TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 2 and rank() == world_size() - 1:
+                    server.fault = lambda body: 400
+
+        def build(output, *callbacks):
+            options = {"teacher_model_server_url": {"far": server.url}, "teacher_model_kind": {"own": "ema"}}
+            options |= {"teacher_system_prompt": "a cat", "teacher_update_rate": 0.5, "gradient_accumulation_steps": 2}
+            options |= {"lmbda": 0.5, "max_steps": 4, "optim": "adamw_torch", "learning_rate": 0.01}
+            data, teachers = with_teachers(chats(16), ["far", "far", "far", "own"]), {"far": str(at.zoo / "teacher")}
+            place = Setting(at.zoo, at.folder / output, at.layout)
+            return place.gkd("tied", teachers, data, {"callbacks": list(callbacks)}, **options)
+
+        whole = build("whole")
+        whole.train()
+        with pytest.raises(ConnectionError, match="with 400.*saved in .*checkpoint-2"):
+            build("stopped", Breaks()).train()
+        server.fault = lambda body: None
+        resumed = build("stopped")
+        resumed.train(resume_from_checkpoint=True)
+    assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
+    return {}
+
+
 def completions_callback(at):
     trainer = at.gkd(max_steps=1, learning_rate=0.0)
     callback = gkd_plus.LogCompletionsCallback(trainer, GenerationConfig(max_new_tokens=3), num_prompts=1, freq=1)
@@ -492,11 +551,17 @@ EQUAL = [
     non_finite_loss_ends_every_rank,
 ]
 SEQ2SEQ = [t5_with_hidden_states, bart_lora_sampling_while_sharded, resume_t5]
+TEACHERS = [
+    every_kind_of_teacher_at_once,
+    routed_teachers_write_while_sharded,
+    a_server_that_stays_away_ends_every_rank_with_a_checkpoint,
+]
 RESUMED = [resume_full, resume_lora]
 LAUNCHES = {
     ("ddp", 2): [
         *EQUAL,
         cached_teacher,
+        *TEACHERS,
         *RESUMED,
         *SEQ2SEQ,
         fp16_t5_teacher_keeps_its_fp32_layers,
@@ -504,7 +569,7 @@ LAUNCHES = {
         adaptor_with_unused_parameters,
     ],
     ("zero2", 2): [*EQUAL, *RESUMED],
-    ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *RESUMED, *SEQ2SEQ],
-    ("fsdp2", 2): [*EQUAL, *RESUMED],
+    ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *TEACHERS, *RESUMED, *SEQ2SEQ],
+    ("fsdp2", 2): [*EQUAL, *TEACHERS, *RESUMED],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }

@@ -1,0 +1,132 @@
+"""A row as a teacher sees it that has a system prompt or a privileged column of its own."""
+
+import json
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from ..losses.functional import IGNORE
+from ..types import Row, Seq2SeqRow
+from .encoding import Encoded, Encoder, refuse_unshared
+from .findings import LOST, SPECIAL, TEACHER_CUT, finding
+from .formats import Example, Item, read_example, unpack
+from .messages import Message, RowError, with_system_prompt
+
+
+@dataclass(frozen=True)
+class TeacherPrompt:
+    """The row's text is encoded once more with the additions. Its targets stay the very tokens that the student has."""
+
+    encoder: Encoder  # With the teacher's own budget.
+    system: str | None
+    template: str | None  # For the last thing that the row asks.
+    column: str | None  # The one that holds the privileged context.
+    is_seq2seq: bool = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column.strip().lower(),) if self.column else ()
+
+    def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
+        """Checks a row before training, and returns what does not reach the teacher as it was written."""
+        own, budget = self._encoded(cells), self.encoder.budget
+        if not self.is_seq2seq:
+            row = Row(encoded.input_ids, encoded.labels, encoded.prompt_ids)
+            length = max(len(_with_targets_of(row, own).input_ids), len(own.prompt_ids) + budget.new_tokens)
+            if length > budget.length:
+                raise RowError(_too_long(f"{length:,} tokens"))
+        added = own.findings - encoded.findings
+        found = {each for each in added if each.startswith(SPECIAL)} | ({TEACHER_CUT} if own.cut_prompt else set())
+        if finding(LOST, "system turns") in added:
+            raise RowError(
+                "the chat template leaves out `teacher_system_prompt`. Put its text into `teacher_prompt_template`."
+            )
+        return found
+
+    def seen(self, row: Row) -> Row:
+        if row.source == "filler":
+            return row
+        own = self._encoded(row.columns)
+        if isinstance(row, Seq2SeqRow):
+            return replace(row, input_ids=own.input_ids, prompt=own.prompt_ids, collated=None)
+        if row.source == "dataset":
+            return _with_targets_of(row, own)
+        answer = Row([], [], own.prompt_ids).completed(row.input_ids[len(row.prompt) :], row.source)
+        labels = answer.labels[: len(own.prompt_ids)] + row.labels[len(row.prompt) :]
+        return replace(answer, labels=labels, columns=row.columns)
+
+    def _encoded(self, cells: Item) -> Encoded:
+        example = read_example(cells, self.encoder.columns, self.encoder.text_field)
+        if example is None or (example.messages is None and example.prompt is None):
+            raise RowError(
+                "the teacher's own prompt needs a row with turns or a `prompt`. It cannot be added to plain text, to "
+                "token ids, or to the rows of a custom `data_collator`."
+            )
+        example = self._rewritten(example, self._context(cells))
+        draft = self.encoder.draft(example)
+        encoded = self.encoder.finish(example, draft, self.encoder.tokenize(draft.texts))
+        if not encoded.input_ids:
+            raise RowError(_too_long("a prompt"))
+        refuse_unshared(set(encoded.input_ids), self.encoder.tokenizer, self.encoder.vocab, self.encoder.student_only)
+        encoded.findings |= draft.findings
+        return encoded
+
+    def _context(self, cells: Item) -> str:
+        if not self.column:
+            return ""
+        filled = unpack(cells)
+        if (value := filled.get(self.columns[0])) is None:
+            raise RowError(
+                f"its `{self.column}` is missing or blank, and it has only {list(filled)}. Fill it, or correct "
+                "`privileged_context_column`."
+            )
+        if isinstance(value, list):  # Passages, or the turns of a worked example.
+            return "\n".join(_text(each.get("content", each) if isinstance(each, dict) else each) for each in value)
+        return _text(value)
+
+    def _rewritten(self, example: Example, context: str) -> Example:
+        def asked(text: str) -> str:
+            return self.template.format(prompt=text, privileged_context=context) if self.template else text
+
+        if example.messages is None:
+            return replace(example, prompt="\n\n".join(filter(None, [self.system, asked(example.prompt or "")])))
+        turns: list[Message] = [dict(turn) for turn in example.messages]
+        last = next((turn for turn in reversed(turns) if turn["role"] == "user"), None)
+        if last is None and self.template:
+            raise RowError("it has no user turn for `teacher_prompt_template` to fill in.")
+        if last is not None:
+            last["content"] = asked(last["content"])
+        return replace(example, messages=with_system_prompt(turns, self.system))
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _too_long(what: str) -> str:
+    return (
+        f"with its own prompt the teacher would get {what} beyond its budget. Raise `teacher_max_length` or the "
+        "server's length, or lower `max_length` or `max_new_tokens`."
+    )
+
+
+def _runs(labels: list[int]) -> list[range]:
+    """The stretches of labels that get a loss."""
+    groups = groupby(range(len(labels)), lambda index: labels[index] != IGNORE)
+    return [range(run[0], run[-1] + 1) for run in (list(group) for supervised, group in groups if supervised)]
+
+
+def _with_targets_of(row: Row, own: Encoded) -> Row:
+    """The teacher's tokens, with the row's answers in place of its last ones. The student may have lost older turns."""
+    wanted, found = _runs(row.labels), _runs(own.labels)
+    if len(found) < len(wanted):
+        raise RowError(_too_long("earlier answers") if own.cut_prompt else "it has a loss outside its answers.")
+    ids: list[int] = []
+    labels: list[int] = []
+    done = 0
+    for ours, theirs in zip(wanted, found[len(found) - len(wanted) :], strict=True):
+        ids += own.input_ids[done : theirs.start] + row.input_ids[ours.start : ours.stop]
+        labels += [IGNORE] * (theirs.start - done) + row.labels[ours.start : ours.stop]
+        done = theirs.stop
+    if not wanted:
+        ids, labels = own.prompt_ids, [IGNORE] * len(own.prompt_ids)
+    return Row(ids, labels, own.prompt_ids, row.source, row.columns)

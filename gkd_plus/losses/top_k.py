@@ -1,0 +1,52 @@
+"""The divergence from a teacher that gives only its likeliest tokens."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .divergences import Divergence, row_sum, value_and_gradient
+
+_LEAST_TAIL = 1e-7  # What rounding can hide of one minus a sum. A tail of 0 would make reverse KL infinite.
+
+
+@dataclass(frozen=True)
+class TopK:
+    """`ids` and `log_probs` are `[tokens, k]`, the likeliest first. `vocab` is the width of the teacher's head.
+
+    With `tail`, all the other tokens share one more bucket. Without it, both models are renormalised over the k.
+    """
+
+    ids: Tensor
+    log_probs: Tensor
+    vocab: int
+    tail: bool = True
+
+    def __getitem__(self, rows: slice) -> "TopK":
+        return replace(self, ids=self.ids[rows], log_probs=self.log_probs[rows])
+
+    def has_broken_states(self) -> Tensor:
+        return self.log_probs.amax(-1).isfinite().all().logical_not()
+
+
+def top_k_divergence(divergence: Divergence, logits: Tensor, teacher: TopK) -> tuple[Tensor, Tensor]:
+    """The divergence `[rows, 1]` over the buckets, and its gradient in the student's `logits`, `[rows, vocab]`."""
+    vocab = logits.shape[1]
+    # An id beyond the student's head points at an extra column, which holds no probability.
+    ids, rest = teacher.ids.to(logits.device).clamp(max=vocab), F.pad(logits, (0, 1), value=-math.inf)
+    top = rest.gather(1, ids)
+    rest.scatter_(1, ids, -math.inf)
+    tail = rest.logsumexp(-1, keepdim=True) if teacher.tail else torch.full_like(top[:, :1], -math.inf)
+
+    log_p = teacher.log_probs.to(logits)
+    teachers_tail = (1 - row_sum(log_p.exp())).clamp_min(_LEAST_TAIL).log()
+    empty = torch.cat([ids == vocab, tail == -math.inf], 1)
+    log_p = torch.cat([log_p, teachers_tail], 1).masked_fill(empty, -math.inf).log_softmax(-1)
+    log_q = torch.cat([top, tail], 1).log_softmax(-1)
+    value, by_bucket = value_and_gradient(divergence, log_q.exp(), log_q, log_p)
+
+    # The tail's gradient is shared among its tokens in proportion to the student's probabilities.
+    gradient = rest.sub_(tail.nan_to_num(neginf=math.inf)).exp_().mul_(by_bucket[:, -1:])
+    return value, gradient.scatter_(1, ids, by_bucket[:, :-1])[:, :vocab]

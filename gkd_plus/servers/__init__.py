@@ -1,0 +1,1 @@
+"""Clients for models that run on a server."""

@@ -1,0 +1,157 @@
+"""What stock vLLM and SGLang servers say about a sequence of token ids."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..generation.sampling import Sampling
+from .client import Client
+
+Ranked = list[tuple[float, int]]  # Log-probabilities with their token ids.
+
+
+@dataclass(frozen=True)
+class Reply:
+    """For each target: its hidden state, or the log-probabilities of the `ids` of the top k."""
+
+    values: Tensor
+    ids: Tensor | None
+    size: int  # In bytes, as it arrived.
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """vLLM's pooling endpoint. It gives each token's final state, as raw numbers."""
+
+    client: Client
+    model: str
+    width: int
+    dtype: torch.dtype
+
+    def score(self, tokens: list[int], targets: Sequence[int]) -> Reply:
+        """`targets` are indices into `tokens`, in rising order. The state before each predicts it."""
+        tokens = tokens[: targets[-1]]
+        body = {"model": self.model, "input": [tokens], "task": "token_embed", "use_activation": False}
+        body |= {"encoding_format": "bytes", "embed_dtype": str(self.dtype).removeprefix("torch.")}
+        reply = self.client.request("/pooling", body)
+        with self.client.reading("/pooling"):
+            if len(reply.content) != len(tokens) * self.width * self.dtype.itemsize:
+                raise ValueError(f"{len(reply.content):,} bytes are not {len(tokens)} states of width {self.width}")
+            states = torch.frombuffer(bytearray(reply.content), dtype=self.dtype).view(len(tokens), self.width)
+            states = states[[target - 1 for target in targets]]
+            if not states.isfinite().all():
+                raise ValueError("its states are not finite")
+        return Reply(states, None, reply.num_bytes_downloaded)
+
+
+@dataclass(frozen=True)
+class LogProbs(ABC):
+    """A server that generates. Of a given sequence, it tells only the k likeliest tokens at each position."""
+
+    client: Client
+    model: str
+    k: int
+    vocab: int
+
+    path = ""
+
+    def score(self, tokens: list[int], targets: Sequence[int]) -> Reply:
+        tokens = tokens[: targets[-1] + 1]
+        reply = self.client.request(self.path, self._scoring(tokens))
+        with self.client.reading(self.path):
+            ranked = self._ranked(reply.json(), len(tokens), targets)
+            if not all(math.isfinite(value) for each in ranked for value, _ in each):
+                raise ValueError("its numbers are not finite")
+            tops = [sorted(each, reverse=True)[: self.k] for each in ranked]
+            if any(len({token for _, token in top}) != self.k for top in tops):
+                raise ValueError(f"it has fewer than {self.k} tokens for a position")
+            log_probs = torch.tensor([[value for value, _ in top] for top in tops], dtype=torch.float32)
+            ids = torch.tensor([[token for _, token in top] for top in tops], dtype=torch.long)
+            if (log_probs.logsumexp(-1) > 0.05).any():
+                raise ValueError("its numbers are not log-probabilities")
+            self._check_ids(ids.flatten().tolist())
+        return Reply(log_probs, ids, reply.num_bytes_downloaded)
+
+    def complete(self, prompt: list[int], sampling: Sampling, seed: int) -> list[int]:
+        if unknown := sampling.extra_settings:
+            raise ValueError(f"`generation_config` sets {unknown}, which a teacher's server is not given. Unset it.")
+        # Whatever a request leaves out, a server takes from the model's own defaults.
+        settings: dict[str, Any] = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+        settings["temperature"] = (sampling.config.temperature or 1.0) if sampling.config.do_sample else 0.0
+        settings["stop_token_ids"] = sorted(sampling.stop_ids)
+        reply = self.client.request(self.path, self._sampling(prompt, settings, sampling.room(prompt), seed % 2**31))
+        with self.client.reading(self.path):
+            ids = self._sampled(reply.json())
+            self._check_ids(ids)
+        # A server cannot be told which ids the student lacks, so a sample ends before the first of them.
+        shared = sampling.vocab or self.vocab
+        end = next((i for i, token in enumerate(ids) if token >= shared or token in sampling.banned), len(ids))
+        return sampling.until_stop(ids[:end])
+
+    def _check_ids(self, ids: list[int]) -> None:
+        if not ids or not all(isinstance(token, int) and 0 <= token < self.vocab for token in ids):
+            raise ValueError(f"it has no token ids, or some that are not among the teacher's {self.vocab:,}")
+
+    @abstractmethod
+    def _scoring(self, tokens: list[int]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]: ...
+
+    @abstractmethod
+    def _sampling(self, prompt: list[int], settings: dict[str, Any], room: int, seed: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _sampled(self, reply: Any) -> list[int]: ...
+
+
+def _of_length(entries: list[Any], length: int) -> list[Any]:
+    if len(entries) != length:
+        raise ValueError(f"it has {len(entries)} positions for {length} tokens")
+    return entries
+
+
+class VllmLogProbs(LogProbs):
+    path = "/v1/completions"
+
+    def _scoring(self, tokens: list[int]) -> dict[str, Any]:
+        return {"model": self.model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": self.k}
+
+    def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]:
+        entries = _of_length(reply["choices"][0]["prompt_logprobs"], length)
+        return [[(each["logprob"], int(token)) for token, each in entries[target].items()] for target in targets]
+
+    def _sampling(self, prompt: list[int], settings: dict[str, Any], room: int, seed: int) -> dict[str, Any]:
+        return settings | {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": room,
+            "seed": seed,
+            "return_token_ids": True,
+        }
+
+    def _sampled(self, reply: Any) -> list[int]:
+        return reply["choices"][0]["token_ids"]
+
+
+class SglangLogProbs(LogProbs):
+    path = "/generate"
+
+    def _scoring(self, tokens: list[int]) -> dict[str, Any]:
+        scores = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": self.k}
+        return {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, **scores}
+
+    def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]:
+        entries = _of_length(reply["meta_info"]["input_top_logprobs"], length)
+        return [[(value, token) for value, token, *_ in entries[target]] for target in targets]
+
+    def _sampling(self, prompt: list[int], settings: dict[str, Any], room: int, seed: int) -> dict[str, Any]:
+        return {"input_ids": prompt, "sampling_params": settings | {"max_new_tokens": room}}
+
+    def _sampled(self, reply: Any) -> list[int]:
+        return reply["output_ids"]

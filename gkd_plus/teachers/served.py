@@ -1,0 +1,126 @@
+"""Teachers that run on a stock vLLM or SGLang server."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from ..distributed import together
+from ..generation.sampling import Ids, Sampling
+from ..losses.single_pass import Projection, Targets
+from ..losses.top_k import TopK
+from ..servers.client import ServerError
+from ..servers.scoring import HiddenStates, LogProbs, Reply
+from ..types import COMPLETIONS, LOGITS, Row, Scores, Stats, Teacher, count_targets, to_device
+from .cache_format import row_key
+
+_AT_ONCE = 64  # Requests from each rank. The server makes its own batches of them.
+
+
+class ServedTeacher(Teacher):
+    """Asks for all of a step's rows as soon as it knows them, one request a row."""
+
+    is_remote = True
+
+    def __init__(self, scorer: HiddenStates | LogProbs, device: torch.device) -> None:
+        self.scorer, self.device = scorer, device
+        self._pool = ThreadPoolExecutor(_AT_ONCE, "teacher")
+        self._asked: dict[bytes, Future[Reply]] = {}
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        self._asked = {}
+        self.scorer.client.given_up.clear()
+        self._ask(rows)
+
+    def _ask(self, rows: Sequence[Row]) -> list[Future[Reply]]:
+        wanted = [(row_key(row), row) for row in rows if row.supervised]
+        for key, row in wanted:
+            if key not in self._asked:
+                self._asked[key] = self._pool.submit(self.scorer.score, row.input_ids, row.supervised)
+        return [self._asked[key] for key, _ in wanted]
+
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        """So that the other requests do not each use up the timeout, after a failure or a Ctrl-C."""
+        try:
+            yield
+        except BaseException:
+            self.scorer.client.given_up.set()
+            raise
+
+    @contextmanager
+    def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
+        if not needs:
+            yield Scores()
+            return
+        count, failure = count_targets(rows), None
+        replies = [self._stand_in(0)]  # It gives a micro-batch without targets its shape.
+        try:
+            with self._giving_up_on_error():
+                replies += [reply.result() for reply in self._ask(rows)]
+        except ServerError as error:
+            replies, failure = [self._stand_in(count)], error
+        targets = self._targets(replies)
+        stats = {"teacher_bytes_per_token": (sum(reply.size for reply in replies), count), **self._stats(targets)}
+        yield Scores(targets, stats=stats, failure=failure)
+
+    @abstractmethod
+    def _stand_in(self, count: int) -> Reply: ...
+
+    @abstractmethod
+    def _targets(self, replies: list[Reply]) -> Targets: ...
+
+    def _stats(self, targets: Targets) -> Stats:
+        return {}
+
+
+class ExactTeacher(ServedTeacher):
+    """The server's final hidden states and the teacher's `head` give the whole vocabulary, as a local teacher does."""
+
+    provides = frozenset({LOGITS})
+    scorer: HiddenStates
+
+    def __init__(self, scorer: HiddenStates, head: Projection) -> None:
+        super().__init__(scorer, head.hidden.device)
+        self.head = head
+
+    def _stand_in(self, count: int) -> Reply:
+        return Reply(torch.full((count, self.scorer.width), math.nan, dtype=self.scorer.dtype), None, 0)
+
+    def _targets(self, replies: list[Reply]) -> Projection:
+        return replace(self.head, hidden=to_device(torch.cat([reply.values for reply in replies]), self.device))
+
+
+class TopKTeacher(ServedTeacher):
+    provides = frozenset({LOGITS, COMPLETIONS})
+    scorer: LogProbs
+
+    def __init__(self, scorer: LogProbs, device: torch.device, tail: bool) -> None:
+        super().__init__(scorer, device)
+        self.tail = tail
+
+    def _stand_in(self, count: int) -> Reply:
+        return Reply(
+            torch.full((count, self.scorer.k), math.nan), torch.zeros(count, self.scorer.k, dtype=torch.long), 0
+        )
+
+    def _targets(self, replies: list[Reply]) -> TopK:
+        ids = torch.cat([reply.ids for reply in replies if reply.ids is not None])
+        log_probs = torch.cat([reply.values for reply in replies])
+        return TopK(to_device(ids, self.device), to_device(log_probs, self.device), self.scorer.vocab, self.tail)
+
+    def _stats(self, targets: Targets) -> Stats:
+        assert isinstance(targets, TopK)
+        return {"teacher_top_k_mass": (targets.log_probs.exp().sum(), len(targets.ids))}
+
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
+        self.scorer.client.given_up.clear()
+        with together(), self._giving_up_on_error():
+            asked = [
+                self._pool.submit(self.scorer.complete, row.prompt, sampling, seed + i) for i, row in enumerate(rows)
+            ]
+            return [each.result() for each in asked]
