@@ -1,6 +1,7 @@
 """The `gkd-plus` command."""
 
 import argparse
+import logging
 import os
 import sys
 from pathlib import Path
@@ -22,6 +23,8 @@ _ON_RECIPES = {
     "cache": ("store the teacher's outputs for off-policy training", ("gkd", "sft", "seq2seq")),
     "eval": ("compare a saved student with its base and any teacher", ("gkd", "sft", "seq2seq")),
 }
+# By logger: warnings that libraries give as they are imported, whether or not the run uses them.
+_NOISY = {"DeepSpeed": "Setting accelerator to CPU", "bitsandbytes.backends.cpu.ops": "gemm_4bit_forward"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,6 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     tools["inspect"].add_argument("--rows", type=int, default=3, help="how many rows to show")
     tools["inspect"].add_argument("--ranks", type=int, default=8, help="the number of ranks to estimate memory for")
     tools["eval"].add_argument("--student", help="the saved student (default: the recipe's output_dir)")
+    text = "write a teacher's answers to a file of prompts, as JSONL to train on"
+    _add_generate_options(commands.add_parser("generate", help=text, description=text, allow_abbrev=False))
     shrink = commands.add_parser("shrink", help="make a student from some of a teacher's layers")
     shrink.add_argument("teacher")
     shrink.add_argument("output_dir")
@@ -59,6 +64,28 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help=text, description=text)
     check.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is an accelerator")
     return parser
+
+
+def _add_generate_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--teacher", required=True, help="a hub id or a folder, or with --server_url the server's name for the model")
+    add("--data", required=True, help="a JSONL, JSON, CSV or Parquet file, a folder or a hub id")
+    add("--output", required=True, type=Path, help="the JSONL file. The same command goes on where it stopped")
+    add("--server_url", help="an OpenAI-compatible endpoint. Its key is read from GKD_PLUS_API_KEY")
+    add("--num_generations", type=int, default=1, help="samples for each prompt (default: 1)")
+    add("--temperature", type=float, default=0.9, help="0 is greedy (default: 0.9)")
+    add("--max_new_tokens", type=int, default=1024, help="default: 1024")
+    add("--system_prompt", help="for the teacher alone. It is not written to the output")
+    add("--metric", help="keep only good answers: a name or a function, as in eval_metrics")
+    add("--min_score", type=float, help="the lowest score that is kept (default: 1)")
+    add("--keep_unfinished", action="store_true", help="also keep answers that ran out of tokens")
+    add("--concurrency", type=int, default=16, help="requests, or a local model's rows, at once (default: 16)")
+    add("--timeout", type=float, default=600, help="seconds for which a request is tried (default: 600)")
+    add("--request_options", help="more fields for each request, as JSON. A null removes one")
+    add("--teacher_model_init_kwargs", help='how a local model is loaded, such as \'{"dtype": "bfloat16"}\'')
+    add("--dataset_columns", help='your own column names, such as \'{"question": "query"}\'')
+    add("--split", default="train", help="of data that has several (default: train)")
+    add("--seed", type=int, default=0)
 
 
 def run(argv: list[str]) -> None:
@@ -82,11 +109,17 @@ def run(argv: list[str]) -> None:
         _run_with_torch(options, rest)
 
 
+def _applies(record: logging.LogRecord) -> bool:
+    return _NOISY[record.name] not in record.getMessage()
+
+
 def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
+    for name in _NOISY:
+        logging.getLogger(name).addFilter(_applies)
     if options.command == "check":  # Some libraries look for kernels on the hub as they are imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help, usage errors and reports do not wait for torch.
-    from . import cache, check, evaluate, init, inspection, recipe, shrink, train
+    from . import cache, check, evaluate, generate, init, inspection, recipe, shrink, train
 
     if options.command in _TRAINING:
         train.train(options.command, rest)
@@ -98,6 +131,8 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
         cache.cache(recipe.parse_recipe(options.job, rest))
     elif options.command == "eval":
         evaluate.evaluate(recipe.parse_recipe(options.job, rest), options.student)
+    elif options.command == "generate":
+        generate.generate(options)
     elif options.command == "check":
         check.check(options.use_cpu)
     else:

@@ -1,0 +1,1 @@
+"""`gkd-plus generate`: a teacher's answers to a file of prompts."""

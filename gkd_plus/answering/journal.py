@@ -1,0 +1,63 @@
+"""Every answer that has been paid for, appended as it arrives. `docs/generate.md` describes the format."""
+
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+from .questions import Answer
+
+VERSION = 1
+
+
+class Journal:
+    """Only each answer's place in the file is held in memory."""
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path, self._lock = path, threading.Lock()
+        self._places: dict[str, int] = {}
+        path.touch()
+        with path.open("rb+") as file:
+            place = 0
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):  # A kill has cut it short.
+                    break
+                self._read(line, number, place, settings)
+                place += len(line)
+            file.truncate(place)
+        if not self._places:  # Until there is an answer, the settings may change.
+            path.write_text(json.dumps({"format_version": VERSION, "settings": settings}) + "\n")
+
+    def _read(self, line: bytes, number: int, place: int, settings: dict[str, Any]) -> None:
+        try:
+            entry = json.loads(line)
+            if number > 1:
+                self._places[entry["key"]] = place
+                return
+            version, stored = entry["format_version"], entry["settings"]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"Line {number} of {self.path} is damaged. Remove that line.") from None
+        if version != VERSION:
+            raise ValueError(f"{self.path} was written by a later gkd_plus. Upgrade the package.")
+        changes = [f"{name} was {stored.get(name)!r}" for name in settings if stored.get(name) != settings[name]]
+        if changes and self.path.stat().st_size > len(line):
+            raise ValueError(
+                f"{self.path} holds answers from other settings ({', '.join(changes)}). Use those, or another "
+                "`--output`."
+            )
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places
+
+    def add(self, key: str, answer: Answer) -> None:
+        line = json.dumps({"key": key, "message": answer.message, "finished": answer.finished}) + "\n"
+        with self._lock, self.path.open("ab") as file:
+            place = file.tell()
+            file.write(line.encode())
+            self._places[key] = place
+
+    def answer(self, key: str) -> Answer:
+        with self.path.open("rb") as file:
+            file.seek(self._places[key])
+            entry = json.loads(file.readline())
+        return Answer(entry["message"], entry["finished"])

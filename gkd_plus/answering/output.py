@@ -1,0 +1,57 @@
+"""Writes the answers that are worth training on, in the order of the questions."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from ..evaluation.metrics import Metric, Sample
+from .journal import Journal
+from .questions import Answer, Question
+
+KEPT = "kept"
+
+
+@dataclass(frozen=True)
+class Filter:
+    metric: Metric | None
+    min_score: float
+    keep_unfinished: bool
+
+    def verdicts(self, pairs: list[tuple[Question, Answer]]) -> list[str]:
+        """For each answer, `KEPT` or why it is not."""
+        scores: list[float | None] = [self.min_score] * len(pairs)
+        if self.metric is not None:
+            scores = self.metric.scores([_sample(question, answer) for question, answer in pairs])
+        return [self._verdict(answer, score) for (_, answer), score in zip(pairs, scores, strict=True)]
+
+    def _verdict(self, answer: Answer, score: float | None) -> str:
+        if not answer.finished and not self.keep_unfinished:
+            return "left out as unfinished (see --max_new_tokens and --keep_unfinished)"
+        if not answer.message["content"] and "tool_calls" not in answer.message:
+            return "left out as empty"
+        if score is None:
+            return "left out, since the metric does not apply to them"
+        return KEPT if score >= self.min_score else f"left out for a score below {self.min_score:g}"
+
+
+def _sample(question: Question, answer: Answer) -> Sample:
+    asked = [turn["content"] for turn in question.turns if turn["role"] == "user"]
+    return Sample(asked[-1] if asked else "", answer.message["content"], [], question.reference, question.cells)
+
+
+def write_output(path: Path, questions: Iterator[Question], journal: Journal, keep: Filter) -> Counter[str]:
+    """Returns how many answers got each verdict."""
+    counts: Counter[str] = Counter()
+    answered = ((each, journal.answer(each.key)) for each in questions if each.key in journal)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        while pairs := list(islice(answered, 64)):
+            for (question, answer), verdict in zip(pairs, keep.verdicts(pairs), strict=True):
+                counts[verdict] += 1
+                if verdict == KEPT:
+                    file.write(json.dumps(question.answered(answer.message), ensure_ascii=False, default=str) + "\n")
+    partial.replace(path)
+    return counts

@@ -1,0 +1,136 @@
+"""The two places that answers come from: a chat endpoint, and a model on this machine."""
+
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol
+
+from accelerate import Accelerator
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from ..data.chat import Chat
+from ..data.collator import pad_id
+from ..data.lengths import position_limit
+from ..data.messages import REASONING_KEYS, Message, RowError, with_system_prompt
+from ..generation.sampling import Sampling, derived_seed, sample
+from ..servers.client import Client, ServerError
+from ..teachers.compatibility import describe
+from ..teachers.loading import load_teacher
+from .questions import Answer, Question
+
+Done = Callable[[Question, Answer | Exception], None]  # An exception says why that one question got no answer.
+_ABOUT_THE_ROW = (400, 413, 422)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides an answer, beside the question."""
+
+    teacher: str
+    temperature: float
+    max_new_tokens: int
+    system_prompt: str | None
+    seed: int
+    request_options: dict[str, Any]
+
+
+class AnswerWriter(Protocol):
+    def write(self, questions: Iterator[Question], done: Done) -> None: ...
+
+
+@dataclass(frozen=True)
+class EndpointWriter:
+    """Any OpenAI-compatible chat endpoint. It gets text, so its tokenizer does not matter."""
+
+    client: Client
+    settings: Settings
+    at_once: int
+
+    def write(self, questions: Iterator[Question], done: Done) -> None:
+        """On an error or a Ctrl-C it sends nothing more, but waits for the answers that are on their way."""
+        running: set[Future[None]] = set()
+        with ThreadPoolExecutor(self.at_once) as pool:
+            try:
+                while True:
+                    more = islice(questions, self.at_once - len(running))
+                    running |= {pool.submit(self._ask, question, done) for question in more}
+                    if not running:
+                        return
+                    finished, running = wait(running, return_when=FIRST_COMPLETED)
+                    for each in finished:
+                        each.result()
+            finally:
+                self.client.given_up.set()
+
+    def _ask(self, question: Question, done: Done) -> None:
+        try:
+            reply = self.client.request("/chat/completions", self._body(question))
+        except ServerError as error:
+            if error.status not in _ABOUT_THE_ROW:
+                raise
+            return done(question, error)
+        with self.client.reading("/chat/completions"):
+            choice = reply.json()["choices"][0]
+            given = choice["message"]
+            message = {"role": "assistant", "content": (given.get("content") or "").strip()}
+            message |= {key: given[key] for key in ("tool_calls", *REASONING_KEYS) if given.get(key)}
+        return done(question, Answer(message, choice.get("finish_reason") not in ("length", "content_filter")))
+
+    def _body(self, question: Question) -> dict[str, Any]:
+        settings, options = self.settings, dict(question.template_kwargs)
+        turns = [_as_sent(turn) for turn in with_system_prompt(question.turns, settings.system_prompt)]
+        body = {"model": settings.teacher, "messages": turns, "tools": options.pop("tools", None)}
+        body |= {"temperature": settings.temperature, "max_tokens": settings.max_new_tokens}
+        body |= {"seed": derived_seed(settings.seed, question.key) % 2**31, "chat_template_kwargs": options or None}
+        return {name: value for name, value in (body | settings.request_options).items() if value is not None}
+
+
+def _as_sent(turn: Message) -> Message:
+    """An endpoint takes a tool call's arguments as JSON text, and knows no `weight`."""
+    sent = {name: value for name, value in deepcopy(turn).items() if name != "weight"}
+    for call in sent.get("tool_calls", ()):
+        function = call.get("function", call)
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return sent
+
+
+@dataclass(frozen=True)
+class LocalWriter:
+    settings: Settings
+    kwargs: dict[str, Any]  # For `from_pretrained`.
+    at_once: int
+
+    def write(self, questions: Iterator[Question], done: Done) -> None:
+        settings, accelerator = self.settings, Accelerator()
+        info = describe(settings.teacher, self.kwargs)
+        if info.config.is_encoder_decoder or info.tokenizer is None or not info.tokenizer.chat_template:
+            raise ValueError(f"{info.name} is not a causal model with a chat template. Choose one, or use `seq_kd`.")
+        spread = {"device_map": "auto"} if accelerator.device.type == "cuda" else {}
+        model = load_teacher(settings.teacher, info, spread | self.kwargs, False, False, accelerator)
+        config = GenerationConfig(
+            max_new_tokens=settings.max_new_tokens, eos_token_id=info.stop_ids, pad_token_id=pad_id(info.tokenizer)
+        )
+        sampling = Sampling(config, model.device, self.at_once, max_length=position_limit(info.config))
+        sampling = sampling.at_temperature(settings.temperature)
+        while batch := list(islice(questions, self.at_once)):
+            asked = []
+            for question in batch:
+                try:
+                    asked.append((question, self._prompt(question, info.tokenizer, sampling.max_length)))
+                except RowError as error:
+                    done(question, error)
+            written = sample(model, [ids for _, ids in asked], sampling, derived_seed(settings.seed, batch[0].key))
+            for (question, _), ids in zip(asked, written, strict=True):
+                text = info.tokenizer.decode(ids, skip_special_tokens=True).strip()
+                done(question, Answer({"role": "assistant", "content": text}, ids[-1] in sampling.stop_ids))
+
+    def _prompt(self, question: Question, tokenizer: PreTrainedTokenizerBase, positions: int | None) -> list[int]:
+        turns = with_system_prompt(question.turns, self.settings.system_prompt)
+        text = Chat(tokenizer, turns, question.template_kwargs).prompt
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if positions is not None and len(ids) >= positions:
+            raise RowError(f"its prompt has {len(ids):,} tokens, and the model has {positions:,} positions.")
+        return ids
