@@ -20,6 +20,7 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -146,13 +147,14 @@ def empty_copy(module: nn.Module, keep_hooks: bool) -> nn.Module:
     """A module like this one, in eval mode and outside FSDP, whose parameters and submodules are yet to be set."""
     plain = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
     copy = cast(nn.Module, object.__new__(plain))
-    bound_to_the_original = ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module")
+    bound_to_the_original: tuple[str, ...] = ("forward", "generate", "_compiled_call_impl", "_is_fsdp_managed_module")
+    bound_to_the_original += (STATE_KEY, REGISTRY_KEY)  # FSDP would not shard the copy.
     state = vars(copy)
     for name, value in vars(module).items():
         if isinstance(value, dict) and name.startswith("_") and "_hooks" in name and not keep_hooks:
             state[name] = OrderedDict()
         elif name not in bound_to_the_original:
-            state[name] = value.copy() if type(value) in (list, dict, set) else value
+            state[name] = value.copy() if type(value) in (list, dict, OrderedDict, set) else value
     state.update(training=False, _parameters=dict.fromkeys(module._parameters), _modules=dict.fromkeys(module._modules))
     return copy
 

@@ -486,7 +486,7 @@ def a_server_that_stays_away_ends_every_rank_with_a_checkpoint(at):
             options |= {"lmbda": 0.5, "max_steps": 4, "optim": "adamw_torch", "learning_rate": 0.01}
             data, teachers = with_teachers(chats(16), ["far", "far", "far", "own"]), {"far": str(at.zoo / "teacher")}
             place = Setting(at.zoo, at.folder / output, at.layout)
-            return place.gkd("tied", teachers, data, {"callbacks": list(callbacks)}, **options)
+            return place.gkd("tied", teachers, data, {"callbacks": list(callbacks), "eval_dataset": None}, **options)
 
         whole = build("whole")
         whole.train()
