@@ -57,7 +57,7 @@ class Step:
             batches = regrouped(self.rollout.rows(batches, step))
         rows = [row for batch in batches for row in batch if row.source != "filler"]
         with together():
-            self.teacher.expect(rows)
+            self.teacher.expect(rows if self._needs() else [])
         for source in ("student", "teacher", "dataset"):
             self.tally.add(f"share/{source}", sum(row.source == source for row in rows), len(rows))
         self.tally.add("completion_length", count_targets(rows), len(rows))

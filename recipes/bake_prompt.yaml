@@ -14,7 +14,7 @@ max_new_tokens: 32
 use_peft: true
 lora_target_modules: all-linear
 learning_rate: 1.0e-3
-max_steps: 16
+max_steps: 10
 per_device_train_batch_size: 16
 activation_checkpointing: false
 

@@ -46,6 +46,9 @@ class Journal:
                 "`--output`."
             )
 
+    def __len__(self) -> int:
+        return len(self._places)
+
     def __contains__(self, key: str) -> bool:
         return key in self._places
 

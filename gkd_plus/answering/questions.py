@@ -3,13 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
 from ..data.encoding import naming, place_of
-from ..data.formats import BESIDE_TURNS, FORMATS, cells_of, read_example
+from ..data.findings import UNUSED, finding
+from ..data.formats import BESIDE_TURNS, FORMATS, cells_of, read_example, unpack
 from ..data.messages import Message, RowError
 from ..data.prepare import Rows
 
@@ -43,14 +44,19 @@ def questions(dataset: Rows, columns: Mapping[str, str] | None, samples: int) ->
         with naming(row, index, "data"):
             if (example := read_example(row, columns)) is None:
                 continue
-            if example.messages is None and example.prompt is None:
+            if example.prompt is not None:  # As a user's turn, so that the row's `system` and `tools` apply.
+                chat = {"question": example.prompt, "answer": example.completion}
+                beside = {name: cell for name, cell in unpack(row, columns).items() if name in BESIDE_TURNS}
+                example = replace(read_example(chat | beside) or example, format=example.format)
+            if example.messages is None:
                 raise RowError("it has no prompt. Give it `messages`, a `prompt` or a `question`.")
-        turns = list(example.messages or [{"role": "user", "content": example.prompt}])
+        turns = list(example.messages)
         while turns[-1]["role"] == "assistant":
             turns.pop()
         asked = xxhash.xxh3_128_hexdigest(json.dumps([turns, example.template_kwargs], sort_keys=True).encode())
         seen[asked] += 1
-        cells, used = cells_of(row), {"messages", *FORMATS[example.format], *(BESIDE_TURNS if example.messages else ())}
+        used = {name for name in BESIDE_TURNS if finding(UNUSED, f"the column `{name}`") not in example.findings}
+        cells, used = cells_of(row), used | {"messages", *FORMATS[example.format]}
         kept = {name: cell for name, cell in cells.items() if name.strip().lower() not in used}
         for number in range(samples):
             key, place = f"{asked}-{seen[asked]}-{number}", place_of(row, index, "data")

@@ -18,7 +18,7 @@ from ..data.messages import REASONING_KEYS, Message, RowError, with_system_promp
 from ..generation.sampling import Sampling, derived_seed, sample
 from ..servers.client import Client, ServerError
 from ..teachers.compatibility import describe
-from ..teachers.loading import load_teacher
+from ..teachers.loading import load_teacher, loading_kwargs
 from .questions import Answer, Question
 
 Done = Callable[[Question, Answer | Exception], None]  # An exception says why that one question got no answer.
@@ -35,6 +35,7 @@ class Settings:
     system_prompt: str | None
     seed: int
     request_options: dict[str, Any]
+    teacher_model_init_kwargs: dict[str, Any]
 
 
 class AnswerWriter(Protocol):
@@ -100,20 +101,20 @@ def _as_sent(turn: Message) -> Message:
 @dataclass(frozen=True)
 class LocalWriter:
     settings: Settings
-    kwargs: dict[str, Any]  # For `from_pretrained`.
     at_once: int
 
     def write(self, questions: Iterator[Question], done: Done) -> None:
         settings, accelerator = self.settings, Accelerator()
-        info = describe(settings.teacher, self.kwargs)
+        kwargs = loading_kwargs(settings.teacher_model_init_kwargs)
+        info = describe(settings.teacher, kwargs)
         if info.config.is_encoder_decoder or info.tokenizer is None or not info.tokenizer.chat_template:
             raise ValueError(f"{info.name} is not a causal model with a chat template. Choose one, or use `seq_kd`.")
         spread = {"device_map": "auto"} if accelerator.device.type == "cuda" else {}
-        model = load_teacher(settings.teacher, info, spread | self.kwargs, False, False, accelerator)
+        model = load_teacher(settings.teacher, info, spread | kwargs, False, False, accelerator)
         config = GenerationConfig(
             max_new_tokens=settings.max_new_tokens, eos_token_id=info.stop_ids, pad_token_id=pad_id(info.tokenizer)
         )
-        sampling = Sampling(config, model.device, self.at_once, max_length=position_limit(info.config))
+        sampling = Sampling(config, accelerator.device, self.at_once, max_length=position_limit(info.config))
         sampling = sampling.at_temperature(settings.temperature)
         while batch := list(islice(questions, self.at_once)):
             asked = []

@@ -50,7 +50,8 @@ def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], 
     assert teacher.info is not None
     built, prompt = separate_teacher(plan, teacher, accelerator), plan.teacher_prompt()
     built = built if prompt is None else PromptedTeacher(built, prompt)
-    writer = CacheWriter(folder, built, plan.as_teacher_sees(), plan.args.per_device_eval_batch_size, plan.args.seed)
+    size, seed = plan.args.per_device_eval_batch_size, plan.args.seed
+    writer = CacheWriter(folder, built, plan.as_teacher_sees(), size, seed, teacher.served_context)
     manifest = writer.write(splits, teacher.info, fingerprint_of(teacher))
     if rank() == 0:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])

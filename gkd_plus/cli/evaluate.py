@@ -76,9 +76,12 @@ def _for_sampling(recipe: Recipe) -> Recipe:
         args.packing, args.eval_packing, args.loss_type, args.label_smoothing_factor = False, None, "nll", 0.0
         recipe = replace(recipe, job="gkd", args=args, samples=None)
     args = recipe.args
-    if args.teacher_model_kind in ("base", "ema", "live"):  # The student is compared with what it started from.
-        args.teacher_model_kind, args.teacher_model_name_or_path = None, recipe.model.model_name_or_path
-        args.teacher_model_init_kwargs = args.model_init_kwargs
+    if kinds := args.teacher_model_kind:  # The student is compared with what it started from.
+        base, named = recipe.model.model_name_or_path, args.teacher_model_name_or_path or {}
+        if not named:
+            args.teacher_model_init_kwargs = args.model_init_kwargs
+        args.teacher_model_name_or_path = dict.fromkeys(kinds, base) | named if isinstance(kinds, dict) else base
+        args.teacher_model_kind = None
     args.eval_generate, args.teacher_cache_dir, args.hidden_weight, args.use_vllm = True, None, 0.0, False
     args.seq_kd, args.distill_weight, args.metric_for_best_model = False, args.distill_weight or 1.0, None
     return recipe

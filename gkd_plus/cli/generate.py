@@ -22,7 +22,6 @@ from ..evaluation.metrics import OwnMetric, resolve_metrics
 from ..servers.client import Client, ServerError, checked_url
 from ..setup.option_checks import check_range
 from ..setup.options import checked_columns
-from ..teachers.loading import loading_kwargs
 from ..terminal import printable
 
 Questions = Callable[[], Iterator[Question]]
@@ -36,11 +35,11 @@ def generate(options: argparse.Namespace) -> None:
     asked = partial(questions, dataset, columns, options.num_generations)
     keep = _filter(options, asked)
     values = options.temperature, options.max_new_tokens, options.system_prompt, options.seed
-    settings = Settings(options.teacher, *values, _json(options, "request_options"))
+    settings = Settings(
+        options.teacher, *values, _json(options, "request_options"), _json(options, "teacher_model_init_kwargs")
+    )
     writer, output = _writer(options, settings), options.output
     journal = output.with_name(f"{output.name}.journal")
-    if output.exists() and not journal.exists():
-        raise ValueError(f"{output} exists, and this command did not write it. Choose another `--output`.")
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(output.with_name(f".{output.name}.lock"), timeout=0):
@@ -50,6 +49,8 @@ def generate(options: argparse.Namespace) -> None:
 
 
 def _run(asked: Questions, writer: AnswerWriter, journal: Journal, keep: Filter, output: Path) -> None:
+    if output.exists() and output.stat().st_size and not journal:
+        raise ValueError(f"{output} exists, and this command did not write it. Choose another `--output`.")
     total, known = sum(1 for _ in asked()), sum(each.key in journal for each in asked())
     failures: list[str] = []
 
@@ -80,10 +81,10 @@ def _check(options: argparse.Namespace) -> None:
     for name in ("num_generations", "max_new_tokens", "concurrency", "timeout"):
         check_range(options, name, 1)
     check_range(options, "temperature", 0)
+    in_data = options.output.resolve().is_relative_to(Path(options.data).resolve())
     refusals = {
         "`--output` must end in .jsonl.": options.output.suffix != ".jsonl",
-        "`--output` would overwrite `--data`. Choose another.": options.output.resolve()
-        == Path(options.data).resolve(),
+        "`--output` would overwrite `--data`, or be read with it. Choose another.": in_data,
         "At `--temperature 0` all samples of a prompt are the same. Raise it, or ask for one.": not options.temperature
         and options.num_generations > 1,
         "`--min_score` needs a `--metric`.": options.min_score is not None and not options.metric,
@@ -125,7 +126,7 @@ def _filter(options: argparse.Namespace, asked: Questions) -> Filter:
 
 def _writer(options: argparse.Namespace, settings: Settings) -> AnswerWriter:
     if not options.server_url:
-        return LocalWriter(settings, loading_kwargs(_json(options, "teacher_model_init_kwargs")), options.concurrency)
+        return LocalWriter(settings, options.concurrency)
     url = checked_url(options.server_url).removesuffix("/chat/completions")
     return EndpointWriter(
         Client(url if urlsplit(url).path else f"{url}/v1", options.timeout), settings, options.concurrency

@@ -11,6 +11,7 @@ from ..report.results import read_run
 from ..report.summary import summary
 from ..runs.integrity import checkpoint_to_resume
 from ..runs.progress import use_progress_bar
+from ..servers.client import ServerError
 from ..setup.parts import Parts
 from .evaluate import measure_models, teachers_sample_metrics
 from .recipe import PREDICTION_METRICS, Recipe, parse_recipe
@@ -49,7 +50,10 @@ def _train_and_save(recipe: Recipe, training: Rows, held_out: Rows | None) -> No
     trainer.save_model(args.output_dir)  # First, so that an evaluation that fails loses nothing.
     trainer.save_state()
     if evaluates and held_out is not None:
-        _evaluate_at_the_end(trainer)
+        try:
+            _evaluate_at_the_end(trainer)
+        except ServerError as error:
+            raise ServerError(f"{error} The student is trained and saved. Score it with `gkd-plus eval`.") from None
         trainer.save_state()
 
 

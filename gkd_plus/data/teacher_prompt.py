@@ -1,6 +1,7 @@
 """A row as a teacher sees it that has a system prompt or a privileged column of its own."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -8,8 +9,10 @@ from ..losses.functional import IGNORE
 from ..types import Row, Seq2SeqRow
 from .encoding import Encoded, Encoder, refuse_unshared
 from .findings import LOST, SPECIAL, TEACHER_CUT, finding
-from .formats import Example, Item, read_example, unpack
+from .formats import Example, Item, cells_of, read_example, unpack
 from .messages import Message, RowError, with_system_prompt
+
+_MARK = "GKD7QP"
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class TeacherPrompt:
     """The row's text is encoded once more with the additions. Its targets stay the very tokens that the student has."""
 
     encoder: Encoder  # With the teacher's own budget.
+    sampling_encoder: Encoder  # For a row without an answer, which leaves room for a sample in any run.
     system: str | None
     template: str | None  # For the last thing that the row asks.
     column: str | None  # The one that holds the privileged context.
@@ -28,12 +32,13 @@ class TeacherPrompt:
 
     def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
         """Checks a row before training, and returns what does not reach the teacher as it was written."""
+        self._refuse_if_student_sees_it(cells)
         own, budget = self._encoded(cells), self.encoder.budget
         if not self.is_seq2seq:
             row = Row(encoded.input_ids, encoded.labels, encoded.prompt_ids)
             length = max(len(_with_targets_of(row, own).input_ids), len(own.prompt_ids) + budget.new_tokens)
             if length > budget.length:
-                raise RowError(_too_long(f"{length:,} tokens"))
+                raise RowError(_too_long(f"{length - budget.length:,} tokens"))
         added = own.findings - encoded.findings
         found = {each for each in added if each.startswith(SPECIAL)} | ({TEACHER_CUT} if own.cut_prompt else set())
         if finding(LOST, "system turns") in added:
@@ -41,6 +46,21 @@ class TeacherPrompt:
                 "the chat template leaves out `teacher_system_prompt`. Put its text into `teacher_prompt_template`."
             )
         return found
+
+    def _refuse_if_student_sees_it(self, cells: Item) -> None:
+        """Some formats have such a column in their prompt, as Dolly has `context`."""
+        marked = {
+            name: _MARK if str(name).strip().lower() in self.columns else x for name, x in cells_of(cells).items()
+        }
+        example = None
+        with suppress(RowError):  # The mark is not what the column must hold.
+            example = read_example(marked, self.encoder.columns, self.encoder.text_field) if self.column else None
+        asked = [turn["content"] for turn in example.messages or () if turn["role"] != "assistant"] if example else []
+        if example and _MARK in "".join([example.prompt or "", *asked]):
+            raise RowError(
+                f"its `{self.column}` is part of the student's prompt too. Name the student's columns without it, such "
+                "as `dataset_columns: {question: instruction, answer: response}`."
+            )
 
     def seen(self, row: Row) -> Row:
         if row.source == "filler":
@@ -62,8 +82,10 @@ class TeacherPrompt:
                 "token ids, or to the rows of a custom `data_collator`."
             )
         example = self._rewritten(example, self._context(cells))
-        draft = self.encoder.draft(example)
-        encoded = self.encoder.finish(example, draft, self.encoder.tokenize(draft.texts))
+        answered = example.completion or (example.messages and example.messages[-1]["role"] == "assistant")
+        encoder = self.encoder if answered else self.sampling_encoder
+        draft = encoder.draft(example)
+        encoded = encoder.finish(example, draft, encoder.tokenize(draft.texts))
         if not encoded.input_ids:
             raise RowError(_too_long("a prompt"))
         refuse_unshared(set(encoded.input_ids), self.encoder.tokenizer, self.encoder.vocab, self.encoder.student_only)

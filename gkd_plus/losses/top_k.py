@@ -38,7 +38,9 @@ def top_k_divergence(divergence: Divergence, logits: Tensor, teacher: TopK) -> t
     ids, rest = teacher.ids.to(logits.device).clamp(max=vocab), F.pad(logits, (0, 1), value=-math.inf)
     top = rest.gather(1, ids)
     rest.scatter_(1, ids, -math.inf)
-    tail = rest.logsumexp(-1, keepdim=True) if teacher.tail else torch.full_like(top[:, :1], -math.inf)
+    tail = rest.logsumexp(-1, keepdim=True)
+    if not teacher.tail:  # It stays where the student has none of the k. Alone, it gives that position no loss.
+        tail.masked_fill_((ids < vocab).any(-1, keepdim=True), -math.inf)
 
     log_p = teacher.log_probs.to(logits)
     teachers_tail = (1 - row_sum(log_p.exp())).clamp_min(_LEAST_TAIL).log()

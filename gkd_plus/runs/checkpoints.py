@@ -60,7 +60,7 @@ class SafeCheckpoints(Trainer):
         if step == 0:
             return "Nothing had been trained yet."
         folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
-        if any_rank(self.args.should_save and finished_step(folder) is None):
+        if any_rank(self.args.should_save and bool(finished_step(folder) is None or missing_state(folder))):
             if self._step_start is not None and self._step_start[0] == step:
                 self._step_start[1].restore()
             self.model.zero_grad()

@@ -10,7 +10,8 @@ from peft import PeftModel
 from torch import nn
 from transformers import TrainingArguments
 
-from ..data.prepare import Rows
+from ..data.formats import unpack
+from ..data.prepare import Rows, own_cells
 from ..distributed import world_size
 from ..teachers import adapters
 from ..teachers.identity import loaded_fingerprint
@@ -61,6 +62,15 @@ def named_teacher_settings(fingerprint: dict[str, str]) -> dict[str, str]:
         f"the teacher's {key}": fingerprint[key] for key in ("dtype", "quantization", "options") if key in fingerprint
     }
     return settings | ({"the checksum of the teacher": fingerprint["content"]} if "content" in fingerprint else {})
+
+
+def column_settings(dataset: Rows, columns: list[str]) -> dict[str, str]:
+    """Of the columns that only a teacher reads, in evenly spaced rows."""
+    if not columns or not isinstance(dataset, Dataset):
+        return {}
+    rows = [unpack(own_cells(dataset[i])) for i in range(0, len(dataset), max(1, len(dataset) // _SAMPLED_ROWS))]
+    digests = {name: xxhash.xxh3_64_hexdigest(repr([row.get(name) for row in rows]).encode()) for name in columns}
+    return {f"the checksum of the column `{name}`": digest for name, digest in digests.items()}
 
 
 def _data_fingerprint(dataset: Rows) -> str:

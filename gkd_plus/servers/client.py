@@ -28,7 +28,7 @@ def checked_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.username or parts.password or parts.query:
         raise ValueError(f"A server's address is stored with the run, so it cannot hold a key or a query. Set {KEY}.")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:  # A bad port raises here.
         raise ValueError("A server's address must start with http:// or https://, such as http://localhost:8000.")
     return url.rstrip("/")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -128,10 +128,12 @@ class Plan:
 
     def encoder(self, training: bool) -> Encoder:
         encoder = self._students_encoder(training)
-        checks: list[TeachersCheck | None] = [self.teacher_prompt()]
-        checks += [KnownTeacher(self.teacher_ids)] if self.teacher_ids else []
-        encoder.checks = [check for check in checks if check is not None]
+        encoder.checks = self.teachers_checks()
         return encoder
+
+    def teachers_checks(self) -> list[TeachersCheck]:
+        checks = self.teacher_prompt(), KnownTeacher(self.teacher_ids) if self.teacher_ids else None
+        return [check for check in checks if check is not None]
 
     def teacher_prompt(self) -> TeacherPrompt | None:
         args, seq2seq = self.args, self.student.config.is_encoder_decoder
@@ -142,10 +144,11 @@ class Plan:
         encoder.budget = Budget(prompt=length) if seq2seq else Budget(length, None, new_tokens)
         # A training row that ends with a question has a loss on its earlier answers, so the teacher must find those.
         encoder.needs_answer = self._students_encoder(training=True).needs_answer
+        sampling = replace(encoder, budget=replace(encoder.budget, new_tokens=0 if seq2seq else args.max_new_tokens))
         template, column = args.teacher_prompt_template, None
         if args.use_privileged_context:
             template, column = template or "{prompt}\n\n{privileged_context}", args.privileged_context_column
-        return TeacherPrompt(encoder, args.teacher_system_prompt, template, column, seq2seq)
+        return TeacherPrompt(encoder, sampling, args.teacher_system_prompt, template, column, seq2seq)
 
     def as_teacher_sees(self) -> Callable[[Row], Row]:
         prompt = self.teacher_prompt()

@@ -35,6 +35,8 @@ class TeacherKindOptions:
         check_range(self, "loss_top_k", 0)
         check_range(self, "teacher_update_rate", 0, 1)
         check_range(self, "teacher_sync_steps", 1)
+        if self.loss_top_k == 1 and not self.loss_add_tail:
+            raise ValueError("Over one token with no tail, both models always agree. Raise `loss_top_k`.")
         if "ema" not in kinds:
             refuse_unless_default(self, "`teacher_model_kind: ema`", "teacher_update_rate", "teacher_sync_steps")
 

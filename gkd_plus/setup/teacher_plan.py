@@ -38,6 +38,7 @@ class TeacherPlan:
     kwargs: dict[str, Any] = field(default_factory=dict)
     shard: bool = False
     server: Server | None = None
+    served_context: int | None = None  # The longest row that its server takes, or took when it filled the cache.
 
     @property
     def name(self) -> str:
@@ -67,7 +68,7 @@ class TeacherPlan:
     @property
     def context(self) -> int | None:
         """The longest row that it can score."""
-        limits = position_limit(self.info and self.info.config), self.server.context if self.server else None
+        limits = position_limit(self.info and self.info.config), self.served_context
         return min(filter(None, limits), default=None)
 
 
@@ -94,7 +95,8 @@ def listed_teachers(args: TokenArguments, given: TeacherSource | None) -> list[T
 
 
 def _as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
+    """An empty flag unsets what a recipe has."""
+    return (str(value) or None) if isinstance(value, str | Path) else value
 
 
 def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, student_kwargs: dict[str, Any]) -> None:
@@ -104,7 +106,8 @@ def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, stud
     if isinstance(source, str):
         refuse_to_overwrite_teacher(args.output_dir, source)
     if teacher.cache:
-        open_manifest(teacher.cache, source if isinstance(source, str) else None, kwargs)
+        manifest = open_manifest(teacher.cache, source if isinstance(source, str) else None, kwargs)
+        teacher.served_context = manifest.get("served_context")
         described = str(teacher.cache / cache_format.DESCRIPTION)
         teacher.info = describe(described, {"trust_remote_code": args.trust_remote_code})
     elif teacher.kind:
@@ -117,6 +120,7 @@ def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, stud
             client = Client(teacher.url.rstrip("/").removesuffix("/v1"), args.teacher_server_timeout, teacher.id)
             dtype = teachers_dtype(info.config, kwargs)
             teacher.server = connect(client, info.name, info.config, info.tokenizer, dtype, args.loss_top_k)
+            teacher.served_context = teacher.server.context
             return
         if isinstance(source, str):
             kwargs |= inherited_attention(info, kwargs, student_kwargs)

@@ -32,6 +32,7 @@ class CacheWriter:
     seen: Callable[[Row], Row]  # A row with the teacher's own prompt, by which it is found.
     batch_size: int
     seed: int
+    served_context: int | None = None  # It bounds a row with the teacher's own prompt, so training must know it.
 
     def write(self, splits: list[Split], info: ModelInfo, fingerprint: dict[str, str]) -> dict[str, Any]:
         """All ranks must call this. Returns the manifest."""
@@ -85,6 +86,7 @@ class CacheWriter:
                 raise ValueError(
                     "This teacher's head is not a plain linear layer, so it cannot be cached. Run it live."
                 )
+            manifest["served_context"] = self.served_context
             manifest["squash"] = asdict(projection.squash)
             if rank() == 0:
                 (self.folder / disk.DESCRIPTION).mkdir(parents=True, exist_ok=True)

@@ -30,9 +30,10 @@ class ServedTeacher(Teacher):
         self.scorer, self.device = scorer, device
         self._pool = ThreadPoolExecutor(_AT_ONCE, "teacher")
         self._asked: dict[bytes, Future[Reply]] = {}
+        self._failure: ServerError | None = None  # After one, the rest of the step does not wait for the server.
 
     def expect(self, rows: Sequence[Row]) -> None:
-        self._asked = {}
+        self._asked, self._failure = {}, None
         self.scorer.client.given_up.clear()
         self._ask(rows)
 
@@ -50,6 +51,8 @@ class ServedTeacher(Teacher):
             yield
         except BaseException:
             self.scorer.client.given_up.set()
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._pool, self._asked = ThreadPoolExecutor(_AT_ONCE, "teacher"), {}
             raise
 
     @contextmanager
@@ -57,16 +60,18 @@ class ServedTeacher(Teacher):
         if not needs:
             yield Scores()
             return
-        count, failure = count_targets(rows), None
-        replies = [self._stand_in(0)]  # It gives a micro-batch without targets its shape.
-        try:
-            with self._giving_up_on_error():
-                replies += [reply.result() for reply in self._ask(rows)]
-        except ServerError as error:
-            replies, failure = [self._stand_in(count)], error
+        count, replies = count_targets(rows), [self._stand_in(0)]  # That gives a batch without targets its shape.
+        if self._failure is None:
+            try:
+                with self._giving_up_on_error():
+                    replies += [reply.result() for reply in self._ask(rows)]
+            except ServerError as error:
+                self._failure = error
+        if self._failure is not None:
+            replies = [self._stand_in(count)]
         targets = self._targets(replies)
         stats = {"teacher_bytes_per_token": (sum(reply.size for reply in replies), count), **self._stats(targets)}
-        yield Scores(targets, stats=stats, failure=failure)
+        yield Scores(targets, stats=stats, failure=self._failure)
 
     @abstractmethod
     def _stand_in(self, count: int) -> Reply: ...

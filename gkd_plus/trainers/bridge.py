@@ -34,6 +34,7 @@ from ..report.collapse import CollapseWatch
 from ..report.stored import samples_path
 from ..runs.guard import guarded
 from ..runs.progress import use_progress_bar
+from ..runs.record import column_settings
 from ..runs.saving import Export, StudentSaving
 from ..servers.client import ServerError
 from ..setup.metric_checks import check_best_metric, check_own_metrics
@@ -133,7 +134,9 @@ class Bridge(StudentSaving):
 
     @_hook
     def _teacher_settings(self) -> dict[str, str]:
-        return teacher_settings(self.distillation_parts.plan)
+        plan = self.distillation_parts.plan
+        columns = [name for check in plan.teachers_checks() for name in check.columns]
+        return teacher_settings(plan) | column_settings(self.train_dataset, columns)
 
     @_hook
     def _save_teacher(self, checkpoint: Path) -> None:

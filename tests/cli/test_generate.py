@@ -116,7 +116,7 @@ def test_a_refused_row_is_named_and_a_server_that_stays_away_loses_nothing(tmp_p
 )
 def test_a_mistake_is_refused_before_anything_is_asked(tmp_path, command, server, options, message, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("mine.jsonl").touch()
+    Path("mine.jsonl").write_text("mine")
     run(command(server_url=server.url))
     with pytest.raises(ValueError, match=message):
         run(command(server_url=server.url, **options))
@@ -128,3 +128,10 @@ def test_the_stored_format_opens(tmp_path):
     header, *entries = map(json.loads, path.read_text().splitlines())
     journal = Journal(path, header["settings"])
     assert [journal.answer(each["key"]).message for each in entries] == [each["message"] for each in entries] != []
+
+
+def test_a_plain_prompt_is_asked_with_its_system_column(tmp_path, command, server):
+    (tmp_path / "asked.jsonl").write_text('{"prompt": "red cat", "system": "sings", "history": "old"}\n')
+    run(command(server_url=server.url))
+    assert server.requests[0]["messages"] == [{"role": "system", "content": "sings"}, *tiny.chat("red cat")]
+    assert written(tmp_path)[0]["history"] == "old" and "system" not in written(tmp_path)[0]

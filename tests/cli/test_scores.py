@@ -110,3 +110,21 @@ def test_a_resume_sets_aside_what_eval_measured(tmp_path, scored):
 def test_a_recipe_for_another_job_gets_a_hint(flags):
     with pytest.raises(ValueError, match="--job seq2seq"):
         run(["inspect", *flags("t5", "t5_teacher", max_target_length=8)])
+
+
+def test_eval_compares_a_student_that_taught_itself_with_its_base(tmp_path, flags):
+    rows = [{"question": "cat", "answer": "dog", "teacher_id": "me"}] * 4
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = {"teacher": None, "eval_dataset_name": tmp_path / "rows.jsonl", "max_new_tokens": 4, "bf16": False}
+    options |= {"teacher_system_prompt": "the river", "learning_rate": 0.01}
+    run(["gkd", *flags(teacher_model_kind="ema", **options)])
+    found = []
+    for kind in ("ema", '{"me": "ema"}'):
+        run(["eval", *flags(teacher_model_kind=kind, **options)])
+        found.append(json.loads((tmp_path / "out/eval.json").read_text())["student"]["divergence"])
+    assert found[0] == pytest.approx(found[1], rel=1e-4)
+
+
+def test_an_empty_flag_unsets_the_teacher(tmp_path, flags):
+    run(["sft", *flags(teacher=None), "--teacher_model_name_or_path="])
+    assert read_run(tmp_path / "out").models["teacher"] is None

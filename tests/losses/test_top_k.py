@@ -41,3 +41,9 @@ def test_with_the_whole_vocabulary_it_is_the_full_loss(name, ours, theirs):
 def test_a_teacher_that_is_sure_gives_a_finite_reverse_kl():
     sure = TopK(torch.tensor([[3]]), torch.zeros(1, 1), 8)
     assert single_pass_loss(Projection(torch.zeros(1, 8)), sure, Divergence("reverse_kl"))[0].isfinite()
+
+
+def test_without_a_tail_a_position_whose_ids_the_student_lacks_has_no_loss():
+    logits, beyond = torch.randn(1, 8, requires_grad=True), TopK(torch.tensor([[8, 9]]), -torch.ones(1, 2), 10, False)
+    total, _ = single_pass_loss(Projection(logits), beyond, Divergence())
+    assert total == 0 and not torch.autograd.grad(total, logits)[0].any()

@@ -104,6 +104,11 @@ def test_an_encoder_decoder_teacher_gets_it_in_its_source(zoo, tmp_path):
     [
         ([*ROWS, ROWS[0] | {"hint": " "}], {}, "row 2 of the train set: its `Hint` is missing or blank"),
         ([{"text": "a cat sings", "hint": "red"}], {}, "needs a row with turns"),
+        (
+            [{"instruction": "cat", "context": "red", "response": "dog"}],
+            {"privileged_context_column": "context"},
+            "prompt too",
+        ),
         (ROWS, {"teacher_max_length": 12}, "beyond its budget"),
         (ROWS, {"teacher_prompt_template": "{prompt}"}, "must hold"),
         (ROWS, {"teacher_prompt_template": "{prompt.upper} {privileged_context}"}, "must hold"),
@@ -114,3 +119,23 @@ def test_an_encoder_decoder_teacher_gets_it_in_its_source(zoo, tmp_path):
 def test_what_cannot_be_prompted_is_refused_before_training(zoo, tmp_path, rows, options, message):
     with pytest.raises(ValueError, match=message):
         tiny.gkd(zoo, tmp_path, data=rows, **PROMPT | options)
+
+
+def test_a_servers_length_bounds_evaluation_and_a_cache_that_it_filled(zoo, tmp_path):
+    rows = [{"question": "cat", "answer": "dog", "hint": "river " * 150}]
+    Dataset.from_list(rows).to_json(tmp_path / "rows.jsonl")
+    recipe = PROMPT | {"model_name_or_path": zoo / "student", "teacher_model_name_or_path": zoo / "teacher", "lmbda": 0}
+    recipe |= {"dataset_name": tmp_path / "rows.jsonl", "teacher_cache_dir": tmp_path / "cache"}
+    with serving(zoo / "teacher", "pooling", context=100) as server:
+        run(["cache", *(f"--{key}={x}" for key, x in recipe.items()), f"--teacher_model_server_url={server.url}"])
+        live = tiny.gkd(zoo, tmp_path, data=rows, teacher_model_server_url=server.url, **PROMPT)
+        assert live.evaluate([rows[0] | {"answer": None}])["eval_loss"] > 0
+        expected = live.train().training_loss
+    cached = tiny.gkd(zoo, tmp_path, data=rows, teacher_cache_dir=str(tmp_path / "cache"), **PROMPT)
+    assert cached.train().training_loss == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_resume_names_a_changed_context(zoo, tmp_path, caplog):
+    tiny.gkd(zoo, tmp_path, data=ROWS, save_strategy="steps", save_steps=1, **PROMPT).train()
+    tiny.gkd(zoo, tmp_path, data=[row | {"hint": "red"} for row in ROWS], max_steps=2, **PROMPT).train(True)
+    assert "the checksum of the column `hint` was" in caplog.text

@@ -243,3 +243,22 @@ def test_the_shipped_recipe_trains(zoo, tmp_path, served):
     recipe |= {"dataset_name": tmp_path / "rows.jsonl", "output_dir": tmp_path / "out", "max_new_tokens": 4}
     run(["gkd", *(f"--{key}={value}" for key, value in recipe.items()), "--bf16=false", "--dtype=float32"])
     assert (tmp_path / "out/adapter_model.safetensors").is_file()
+
+
+def test_after_a_failure_the_queued_requests_are_not_sent(served, monkeypatch):
+    monkeypatch.setattr("gkd_plus.teachers.served._AT_ONCE", 1)
+    server, trainer = served("pooling")
+    trainer, release = trainer(gradient_accumulation_steps=2, teacher_server_timeout=3), threading.Event()
+    server.fault, server.requests[:] = lambda body: release.wait(60) and "drop", []
+    with pytest.raises(ServerError, match="has not answered.*Nothing had been trained"):
+        trainer.train()
+    release.set()
+    assert len(server.requests) < 8
+
+
+def test_sequence_kd_asks_for_no_scores(served):
+    server, trainer = served("vllm")
+    trainer = trainer(seq_kd=True, distill_weight=0.0, ce_weight=1.0)
+    server.requests.clear()
+    trainer.train()
+    assert [("prompt_logprobs" in body) for body in server.requests] == [False] * 4
