@@ -5,7 +5,7 @@ teacher_model_kind: base
 teacher_system_prompt: You are a calculator. Reply with only the result.
 dataset_name: recipes/data/sums_train.jsonl
 eval_dataset_name: recipes/data/sums_test.jsonl
-output_dir: runs/bake_prompt
+output_dir: runs/gkd_bake_prompt
 
 lmbda: 1.0
 beta: 0.5
