@@ -3,6 +3,8 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher_model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
 teacher_model_init_kwargs: {dtype: float32}
+# Without this, the teacher refuses a fifth of the sums, and the student learns that too.
+teacher_system_prompt: You are a calculator. Reply with only the result.
 dataset_name: recipes/data/sums_train.jsonl
 eval_dataset_name: recipes/data/sums_test.jsonl
 output_dir: runs/demo
@@ -14,7 +16,7 @@ max_new_tokens: 32
 use_peft: true
 lora_target_modules: all-linear
 learning_rate: 1.0e-3
-max_steps: 24
+max_steps: 10
 per_device_train_batch_size: 16
 activation_checkpointing: false
 
