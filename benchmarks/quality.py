@@ -29,7 +29,7 @@ from gkd_plus.report.results import score_of
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNTRAINED = {"base": STUDENT, "teacher": TEACHER, "prompted-base": STUDENT, "prompted-teacher": TEACHER}
 # `prompted` gives the teacher the task's system prompt, and `served` takes it from `--server_url`.
-PROMPTED = {"lmbda": 1.0, "max_steps": 16, "prompted": True}
+PROMPTED = {"lmbda": 1.0, "max_steps": 10, "prompted": True}
 METHODS: dict[str, dict[str, Any]] = {
     "on-policy": {"lmbda": 1.0},
     "mixed": {"lmbda": 0.5, "seq_kd": True},
