@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -20,7 +21,7 @@ from ..data.sources import load_source
 from ..distributed import note
 from ..evaluation.metrics import OwnMetric, resolve_metrics
 from ..servers.client import Client, ServerError, checked_url
-from ..setup.option_checks import check_range
+from ..setup.option_checks import check_range, refuse_first
 from ..setup.options import checked_columns
 from ..terminal import printable
 
@@ -51,7 +52,8 @@ def generate(options: argparse.Namespace) -> None:
 def _run(asked: Questions, writer: AnswerWriter, journal: Journal, keep: Filter, output: Path) -> None:
     if output.exists() and output.stat().st_size and not journal:
         raise ValueError(f"{output} exists, and this command did not write it. Choose another `--output`.")
-    total, known = sum(1 for _ in asked()), sum(each.key in journal for each in asked())
+    in_journal = Counter(each.key in journal for each in asked())
+    total, known = in_journal.total(), in_journal[True]
     failures: list[str] = []
 
     def done(question: Question, answer: Answer | Exception) -> None:
@@ -92,9 +94,7 @@ def _check(options: argparse.Namespace) -> None:
         "`--teacher_model_init_kwargs` cannot apply to a server. Leave it out.": options.server_url
         and options.teacher_model_init_kwargs,
     }
-    for message, applies in refusals.items():
-        if applies:
-            raise ValueError(message)
+    refuse_first(refusals)
 
 
 def _json(options: argparse.Namespace, name: str) -> dict[str, Any]:

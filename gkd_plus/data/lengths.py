@@ -36,6 +36,11 @@ class Budget:
         return max(self.length - (self.new_tokens or answer_length), self.length // 2)
 
 
+def least(*limits: int | None) -> int | None:
+    """None stands for no limit."""
+    return min(filter(None, limits), default=None)
+
+
 def position_limit(*configs: Any) -> int | None:
     """The shortest context of the models. Those with relative positions, such as T5, declare none."""
     limits = [getattr(config.get_text_config(), "max_position_embeddings", None) for config in configs if config]

@@ -24,6 +24,13 @@ def check_range(owner: object, name: str, low: float, high: float = math.inf) ->
         )
 
 
+def refuse_first(refusals: Mapping[str, object], opening: str = "") -> None:
+    """`refusals` maps each message to whether it applies."""
+    for message, applies in refusals.items():
+        if applies:
+            raise ValueError(opening + message)
+
+
 def refuse_unless_default(owner: Any, needed: str, *names: str) -> None:
     for each in fields(owner):
         if each.name in names and getattr(owner, each.name) != each.default:

@@ -12,7 +12,7 @@ from ..data.causal_encoding import CausalEncoder
 from ..data.collator import pad_id
 from ..data.encoding import Encoder, TeachersCheck
 from ..data.formats import Example, read_example
-from ..data.lengths import Budget, position_limit
+from ..data.lengths import Budget, least, position_limit
 from ..data.prepare import Rows, prepare_dataset
 from ..data.seq2seq_encoding import Seq2SeqEncoder
 from ..data.teacher_prompt import TeacherPrompt
@@ -120,11 +120,11 @@ class Plan:
     def teachers_length(self) -> int | None:
         """The most tokens in a row that a teacher gets."""
         if not self.prompts_teacher:
-            return _least(getattr(self.args, "max_length", None), self.positions)
+            return least(getattr(self.args, "max_length", None), self.positions)
         if self.args.teacher_max_length:
             configs = (each.info.config for each in self.teachers if each.info)
-            return _least(self.args.teacher_max_length, position_limit(*configs))
-        return _least(*(each.context for each in self.teachers))
+            return least(self.args.teacher_max_length, position_limit(*configs))
+        return least(*(each.context for each in self.teachers))
 
     def encoder(self, training: bool) -> Encoder:
         encoder = self._students_encoder(training)
@@ -171,10 +171,10 @@ class Plan:
             "student_only": self.compatibility.student_only,
         }
         if self.student.config.is_encoder_decoder:
-            source, target = (_least(n, self.positions) for n in (args.max_prompt_length, args.max_target_length))
+            source, target = (least(n, self.positions) for n in (args.max_prompt_length, args.max_target_length))
             return Seq2SeqEncoder(budget=Budget(prompt=source), max_target_length=target, **shared)
         new_tokens = args.max_new_tokens if self.generates or (args.eval_generate and not training) else 0
-        budget = Budget(_least(args.max_length, self.positions), args.max_prompt_length, new_tokens)
+        budget = Budget(least(args.max_length, self.positions), args.max_prompt_length, new_tokens)
         return CausalEncoder(
             budget=budget,
             text_field=args.dataset_text_field,
@@ -211,7 +211,3 @@ class Plan:
             )
         encoder = self.encoder(training=split == "train")
         return prepare_dataset(dataset, encoder, split, self.args.dataset_num_proc, self.formatting_func)
-
-
-def _least(*limits: int | None) -> int | None:
-    return min(filter(None, limits), default=None)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from .launch import refuse_data_parallel, uses_fsdp
+from .option_checks import refuse_first
 from .options import TokenArguments
 
 
@@ -27,9 +28,7 @@ def refuse_unsupported(args: TokenArguments, has_teacher: bool, seq2seq: bool) -
         "FSDP cannot wrap an encoder-decoder's shared embeddings. Use ZeRO-3 or DDP.": seq2seq and uses_fsdp(args),
         "FSDP1 is not supported. Set `fsdp_version: 2`.": int(fsdp_version) == 1 and uses_fsdp(args),
     }
-    for message, applies in refusals.items():
-        if applies:
-            raise ValueError(message)
+    refuse_first(refusals)
 
 
 def refuse_to_overwrite_teacher(output_dir: str, *names: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from transformers import PreTrainedModel
 
-from ..data.lengths import position_limit
+from ..data.lengths import least, position_limit
 from ..servers.client import Client
 from ..servers.handshake import Server, connect
 from ..teachers import cache_format
@@ -68,8 +68,7 @@ class TeacherPlan:
     @property
     def context(self) -> int | None:
         """The longest row that it can score."""
-        limits = position_limit(self.info and self.info.config), self.served_context
-        return min(filter(None, limits), default=None)
+        return least(position_limit(self.info and self.info.config), self.served_context)
 
 
 def listed_teachers(args: TokenArguments, given: TeacherSource | None) -> list[TeacherPlan]:

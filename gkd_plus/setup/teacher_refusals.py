@@ -1,24 +1,20 @@
 """Teachers that cannot work as they were asked for."""
 
-from collections.abc import Mapping
-
 from ..types import Teacher
-from .option_checks import refuse_unless_default
+from .option_checks import refuse_first, refuse_unless_default
 from .options import TokenArguments
 from .teacher_options import TeacherPromptOptions
 from .teacher_plan import TeacherPlan
 
 
-def _raise_first(refusals: Mapping[str, object], teacher: TeacherPlan | None = None) -> None:
-    for message, applies in refusals.items():
-        if applies:
-            raise ValueError(message if teacher is None or teacher.id is None else f"Teacher `{teacher.id}`: {message}")
+def _opening(teacher: TeacherPlan) -> str:
+    return "" if teacher.id is None else f"Teacher `{teacher.id}`: "
 
 
 def refuse_by_options(args: TokenArguments, teachers: list[TeacherPlan], seq2seq: bool) -> None:
     """Before anything is read or asked."""
     for teacher in teachers:
-        _raise_first(_of_one(args, teacher, seq2seq), teacher)
+        refuse_first(_of_one(args, teacher, seq2seq), _opening(teacher))
     placed = args.teacher_sharding != "auto" or args.teacher_offload
     prompted = isinstance(args, TeacherPromptOptions) and args.prompts_teacher
     routed = any(each.id is not None for each in teachers)
@@ -40,7 +36,7 @@ def refuse_by_options(args: TokenArguments, teachers: list[TeacherPlan], seq2seq
         "The teacher has a prompt of its own, but there is no teacher. Name one, or set "
         "`teacher_model_kind: base`.": prompted and not teachers,
     }
-    _raise_first(refusals)
+    refuse_first(refusals)
     if not any(each.url for each in teachers):
         refuse_unless_default(
             args, "`teacher_model_server_url`", "loss_top_k", "loss_add_tail", "teacher_server_timeout"
@@ -89,4 +85,4 @@ def refuse_by_servers(args: TokenArguments, teachers: list[TeacherPlan], longest
             "`max_length` or `teacher_max_length`, or raise the server's `--max-model-len`.": server.context
             and (longest_row is None or longest_row > server.context),
         }
-        _raise_first(refusals, teacher)
+        refuse_first(refusals, _opening(teacher))
