@@ -68,7 +68,9 @@ def prepare_dataset(
     if isinstance(dataset, torch.utils.data.IterableDataset) and not isinstance(dataset, IterableDataset):
         dataset = IterableDataset.from_generator(partial(iter, dataset))
     elif not isinstance(dataset, Dataset | IterableDataset):
-        dataset = Dataset.from_list([dataset[i] for i in range(len(dataset))], on_mixed_types="use_json")
+        items = [dataset[i] for i in range(len(dataset))]
+        names = dict.fromkeys(name for item in items for name in item)  # `from_list` reads only the first row's.
+        dataset = Dataset.from_list([names | dict(item) for item in items], on_mixed_types="use_json")
 
     def stream() -> IterableDataset:
         encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
