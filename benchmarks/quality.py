@@ -43,15 +43,24 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 DTYPE = "bfloat16" if CUDA else "float32"
 FOLDER = RESULTS / "quality"
+KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_")
 
 
-def scores(model: Any, tokenizer: Any, task: Task, rows: Rows, prompted: bool = False) -> dict[str, Any]:
-    """Of greedy samples. Every method is judged by this same code."""
+def loaded(name: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE).to("cuda" if CUDA else "cpu")
+
+
+def greedy(model: Any, tokenizer: Any, task: Task, rows: Rows, prompted: bool = False) -> list[list[int]]:
     system = [{"role": "system", "content": task.system_prompt}] * prompted
     turns = [[*system, {"role": "user", "content": row["question"]}] for row in rows]
     prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     config = GenerationConfig(max_new_tokens=task.new_tokens, eos_token_id=tokenizer.eos_token_id)
-    drawn = sample(replica(model), prompts, Sampling(config, model.device, batch_size=50), 0)
+    return sample(replica(model), prompts, Sampling(config, model.device, batch_size=50), 0)
+
+
+def scores(model: Any, tokenizer: Any, task: Task, rows: Rows, prompted: bool = False) -> dict[str, Any]:
+    """Of greedy samples. Every method is judged by this same code."""
+    drawn = greedy(model, tokenizer, task, rows, prompted)
     texts = tokenizer.batch_decode(drawn, skip_special_tokens=True)
     values = [COMPARISONS[task.metric](text, row["answer"]) for text, row in zip(texts, rows, strict=True)]
     score, stop_rate = score_of(values), statistics.fmean(ids[-1] == tokenizer.eos_token_id for ids in drawn)
@@ -85,7 +94,7 @@ class Curve(TrainerCallback):
 
 
 def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve: Curve, folder: str) -> dict:
-    """Returns the run's own logs about its teacher and its time, as means over all steps."""
+    """Returns the run's own logs, as means over all steps."""
     from datasets import Dataset
 
     options = {"use_cpu": not CUDA, "bf16": CUDA, "report_to": "none", "save_strategy": "no", "seed": run.seed}
@@ -117,45 +126,56 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
         teacher = options["teacher_model_init_kwargs"] = None
     trainer = kind(model=STUDENT, teacher_model=teacher, args=config(folder, **options), peft_config=lora, **parts)
     trainer.train()
-    logs = trainer.state.log_history[0]
-    return {name: round(x, 4) for name, x in logs.items() if name.startswith(("teacher_", "time/", "completion_"))}
+    return trainer.state.log_history[0]
+
+
+def new_key(task: str, method: str, settings: dict[str, Any], split: str, seed: int) -> dict[str, Any] | None:
+    """What names a result. None if there is such a result already."""
+    if settings and split == "test":
+        raise SystemExit("Settings are chosen on the validation split. Put the chosen ones into METHODS.")
+    name = " ".join([method, *(f"{key}={value}" for key, value in sorted(settings.items()))])
+    key = {"method": name, "split": split, "seed": None if method in UNTRAINED else seed}
+    if any(key.items() <= result.items() for result in kept(task)):
+        print(f"{name} has been run already. To run it again, remove it from {FOLDER / task}.json.")
+        return None
+    return key
+
+
+def keep(task: str, key: dict[str, Any], settings: dict[str, Any], curve: Curve, logs: dict[str, Any]) -> None:
+    own = {name: round(x, 4) for name, x in logs.items() if name.startswith(KEPT_LOGS)}
+    result = key | {"settings": settings, "hardware": hardware(), "curve": curve.curve, "logs": own}
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    (FOLDER / f"{task}.json").write_text("[\n" + ",\n".join(map(json.dumps, [*kept(task), result])) + "\n]\n")
 
 
 def run(args: argparse.Namespace) -> None:
     settings = {key: yaml.safe_load(value) for key, _, value in (each.partition("=") for each in args.set)}
-    if settings and args.split == "test":
-        raise SystemExit("Settings are chosen on the validation split. Put the chosen ones into METHODS.")
-    name = " ".join([args.method, *(f"{key}={value}" for key, value in sorted(settings.items()))])
-    path = FOLDER / f"{args.task}.json"
-    key = {"method": name, "split": args.split, "seed": None if args.method in UNTRAINED else args.seed}
-    if any(key.items() <= result.items() for result in kept(path)):
-        print(f"{name} has been run already. To run it again, remove it from {path}.")
+    if (key := new_key(args.task, args.method, settings, args.split, args.seed)) is None:
         return
     task, tokenizer = TASKS[args.task](args.data), AutoTokenizer.from_pretrained(STUDENT)
     curve = Curve(task, task.splits[args.split], tokenizer, args.points)
     logs = {}
     if args.method in UNTRAINED:
-        model = AutoModelForCausalLM.from_pretrained(UNTRAINED[args.method], dtype=DTYPE).to("cuda" if CUDA else "cpu")
+        model = loaded(UNTRAINED[args.method])
         found = scores(model, tokenizer, task, curve.rows, prompted=args.method.startswith("prompted"))
         curve.curve.append({"step": 0, "seconds": 0.0} | found)
     else:
         with tempfile.TemporaryDirectory() as folder:
             logs = trained(args, task, settings, curve, folder)
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    result = key | {"settings": METHODS.get(args.method, {}) | settings, "hardware": hardware(), "curve": curve.curve}
-    result |= {"logs": logs}
-    path.write_text("[\n" + ",\n".join(map(json.dumps, [*kept(path), result])) + "\n]\n")
+    keep(args.task, key, METHODS.get(args.method, {}) | settings, curve, logs)
 
 
-def kept(path: Path) -> list[dict[str, Any]]:
+def kept(task: str) -> list[dict[str, Any]]:
+    path = FOLDER / f"{task}.json"
     return json.loads(path.read_text()) if path.exists() else []
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    """Medians over seeds."""
+def table(task: str, split: str) -> str:
+    """Medians over seeds, with the interval of a single one or the range of several."""
     curves = defaultdict(list)
-    for result in results:
-        curves[result["method"]].append(result["curve"])
+    for result in kept(task):
+        if result["split"] == split:
+            curves[result["method"]].append(result["curve"])
     ends = [curves[name][0][0]["score"] for name in ("base", "teacher") if name in curves]
     goal = ends[0] + 0.8 * (ends[1] - ends[0]) if len(ends) == 2 else float("inf")
     lines = [
@@ -166,7 +186,8 @@ def table(results: list[dict[str, Any]]) -> str:
         score, stops, seconds = (
             statistics.median(run[-1][key] for run in runs) for key in ("score", "stop_rate", "seconds")
         )
-        interval = " ({:.2f} to {:.2f})".format(*runs[0][-1]["interval"]) if len(runs) == 1 else ""
+        spread = runs[0][-1]["interval"] if len(runs) == 1 else [run[-1]["score"] for run in runs]
+        interval = f" ({min(spread):.2f} to {max(spread):.2f})"
         reached = statistics.median(
             next((p["seconds"] for p in run if p["score"] >= goal), float("inf")) for run in runs
         )
@@ -189,4 +210,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.method:
         run(options)
-    print(table([result for result in kept(FOLDER / f"{options.task}.json") if result["split"] == options.split]))
+    print(table(options.task, options.split))

@@ -25,8 +25,12 @@ def rows(args: argparse.Namespace) -> list[dict[str, Any]]:
     """As many question/answer rows as the steps use, so that every trainer sees the same ones."""
     count = args.batch * args.accumulation * args.steps
     pairs = map(json.loads, args.data.read_text().splitlines()[:count]) if args.data else shapes.pairs(count)
+    return [conversation(pair) for pair in pairs]
+
+
+def conversation(pair: dict[str, str]) -> dict[str, Any]:
     roles = {"user": "question", "assistant": "answer"}
-    return [{"messages": [{"role": role, "content": pair[key]} for role, key in roles.items()]} for pair in pairs]
+    return {"messages": [{"role": role, "content": pair[key]} for role, key in roles.items()]}
 
 
 def build_cache(args: argparse.Namespace, folder: str) -> None:
@@ -74,6 +78,10 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
 
 
 def run_case(args: argparse.Namespace, folder: str) -> None:
+    time_steps(build_trainer(args, folder), args.steps)
+
+
+def time_steps(trainer: Any, steps: int) -> None:
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
@@ -82,13 +90,13 @@ def run_case(args: argparse.Namespace, folder: str) -> None:
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
-    trainer, ends = build_trainer(args, folder), []
+    ends: list[float] = []
     trainer.add_callback(Clock())
     with measured() as result:
         trainer.train()
-    if args.steps > 1:  # The first step also builds kernels.
-        result["seconds"] = (ends[-1] - ends[0]) / (args.steps - 1)
-    first, last = trainer.state.log_history[0], trainer.state.log_history[args.steps - 1]
+    if steps > 1:  # The first step also builds kernels.
+        result["seconds"] = (ends[-1] - ends[0]) / (steps - 1)
+    first, last = trainer.state.log_history[0], trainer.state.log_history[steps - 1]
     report(result | {"loss": first["loss"]} | {key: value for key, value in last.items() if key.startswith("time/")})
 
 

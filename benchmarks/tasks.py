@@ -57,4 +57,32 @@ def _asked(row: dict[str, str]) -> dict[str, str] | None:
     return None if sentence is None else {"question": question, "answer": row["answer"]}
 
 
-TASKS = {"sums": sums, "xquad": xquad}
+NAMES = """Maria Okafor Priya Tomasz Yusuf Ingrid Kenji Amara Lucas Fatima Oliver Sofia Nikolai Chloe Mateo Hannah
+Ravi Elena Samuel Noor Diego Freya Hassan Beatrice Wei Giulia Anders Zainab Patrick Leila""".split()
+CITIES = """Denver Lisbon Nairobi Osaka Krakow Toronto Marseille Auckland Bogota Helsinki Jakarta Seville Tbilisi
+Glasgow Mumbai Zurich Dakar Hanoi Phoenix Bergen Quito Naples Ankara Perth Leipzig Havana Busan Riga Austin
+Porto""".split()
+SENTENCES = [
+    "{name} sent order {number} to {city}.",
+    "Order {number} reached {name} in {city}.",
+    "In {city}, {name} paid for order {number}.",
+]
+FIELDS = {"name": "the person's name", "city": "the city", "number": "the order number"}
+
+
+def fields(folder: Path | None) -> Task:
+    """Pull one field out of a made-up sentence. The training rows share no name and no city with the others."""
+    splits = {}
+    for split, count in {"train": 320, "validation": 100, "test": 100}.items():
+        rng, own = random.Random(split), slice(0, 20) if split == "train" else slice(20, None)
+        splits[split] = [_field(rng, NAMES[own], CITIES[own]) for _ in range(count)]
+    return Task(splits, "token_f1", new_tokens=10, rows_a_step=8, steps=24, system_prompt="You copy one field.")
+
+
+def _field(rng: random.Random, names: list[str], cities: list[str]) -> dict[str, str]:
+    values = {"name": rng.choice(names), "city": rng.choice(cities), "number": str(rng.randrange(1000, 10000))}
+    wanted, sentence = rng.choice(list(FIELDS)), rng.choice(SENTENCES).format(**values)
+    return {"question": f"{sentence}\nReply with only {FIELDS[wanted]}.", "answer": values[wanted]}
+
+
+TASKS = {"sums": sums, "xquad": xquad, "fields": fields}

@@ -21,6 +21,7 @@ MODELS = {
     "Qwen/Qwen2.5-0.5B-Instruct": "student",
     "Qwen/Qwen2.5-1.5B-Instruct": "teacher",
     "Qwen/Qwen2.5-32B-Instruct": "tied_teacher",
+    "meta-llama/Llama-3.1-8B-Instruct": "other_family",
     "HuggingFaceTB/SmolLM2-135M": "student",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "teacher",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "tied_teacher",

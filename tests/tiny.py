@@ -1,12 +1,13 @@
 """Tiny real models, tokenizers and data, all made here."""
 
+import json
 import random
 
 import torch
 import transformers
 from datasets import Dataset
 from peft import LoraConfig
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from gkd_plus import GKDConfig, GKDTrainer
@@ -36,6 +37,30 @@ def tokenizer(words=WORDS, template=CHATML, wrap=None, **special):
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "<|im_end|>"} | special
     special = {key: value for key, value in special.items() if value}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+INST = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}"
+    "{% else %}{{ '[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}"
+)
+
+
+def sentencepiece(words=WORDS, template=INST, normalizer=None):
+    """As Llama 2's: BPE over characters, with a token for each byte, and a space in front of every text."""
+    core = Tokenizer(models.BPE(unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    special = ["<unk>", "<s>", "</s>"]
+    trainer = trainers.BpeTrainer(vocab_size=VOCAB - 256, special_tokens=special, show_progress=False)
+    core.train_from_iterator([" ".join(words), "中"], trainer)
+    trained = json.loads(core.to_str())["model"]
+    vocab = trained["vocab"] | {f"<0x{byte:02X}>": len(trained["vocab"]) + byte for byte in range(256)}
+    core.model = models.BPE(vocab, list(map(tuple, trained["merges"])), unk_token="<unk>", byte_fallback=True)
+    core.normalizer = normalizer or normalizers.Sequence([])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
+    core.decoder = decoders.Sequence(list(steps))
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    named = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **named)
 
 
 def config(kind="llama", width=16, layers=2, **extra):
@@ -104,6 +129,8 @@ def save_zoo(folder):
         plain = name.startswith(("t5", "bart", "bert"))
         words = WORDS[::-1][:9] if name == "bert_teacher" else WORDS
         (tokenizer(words, None, "$A <|im_end|>") if plain else tokenizer()).save_pretrained(folder / name)
+    zoo["wide_teacher"].save_pretrained(folder / "other_family")
+    sentencepiece(WORDS[::-1]).save_pretrained(folder / "other_family")
     return folder
 
 

@@ -27,6 +27,8 @@ def cache(recipe: Recipe) -> None:
         raise ValueError("Set `teacher_cache_dir`, the folder to write, and `teacher_model_name_or_path`.")
     if getattr(args, "lmbda", 0) > 0:
         raise ValueError("A cache cannot score the student's own samples. Set `lmbda: 0`.")
+    if getattr(args, "align_tokenizers", False):
+        raise ValueError("`align_tokenizers` cannot read a teacher cache. Train without one.")
     training, held_out = recipe.datasets()
     if not all(hasattr(data, "__len__") for data in (training, held_out) if data is not None):
         raise ValueError("A stream cannot be cached. Turn `dataset_streaming` off for this command.")

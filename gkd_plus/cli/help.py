@@ -7,6 +7,8 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..hints import gold_hint
+
 _ALL, _CAUSAL, _SAMPLING = "gkd sft seq2seq embedding", "gkd sft", "gkd seq2seq"
 _TOKENS = "gkd sft seq2seq"
 # The options that matter most: name, the jobs that have it, and what it does.
@@ -15,6 +17,7 @@ MAIN_OPTIONS = {
         ("model_name_or_path", _ALL, "the student: a hub id or a folder"),
         ("teacher_model_name_or_path", _ALL, "the teacher"),
         ("teacher_model_server_url", _CAUSAL, "the vLLM or SGLang server that runs it, if the job should not"),
+        ("align_tokenizers", "gkd", "allow a teacher with another tokenizer"),
         ("dataset_name", _ALL, "a JSONL, JSON, CSV or Parquet file, a folder or a hub id"),
         ("dataset_columns", _ALL, 'your own column names, such as \'{"question": "query"}\''),
         ("max_length", "gkd sft embedding", "the most tokens in a row"),
@@ -104,6 +107,8 @@ def job_help(job: str, purpose: str) -> str:
 
 def unknown_option(name: str, known: Collection[str]) -> str:
     plain = name.lower().replace("-", "_")
+    if hint := gold_hint([plain]):
+        return hint
     if plain in _OF_SEQ2SEQ and plain not in known:
         return f"`{name}` is an option of `gkd-plus seq2seq`. With `inspect`, `eval` or `cache`, add `--job seq2seq`."
     close = [_SPELLINGS[plain]] if _SPELLINGS.get(plain) in known else difflib.get_close_matches(plain, known, 1, 0.5)

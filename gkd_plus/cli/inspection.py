@@ -16,7 +16,11 @@ from ..data.prepare import Rows, is_prepared, named_splits, tokenized
 from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
 from ..setup.plan import Plan
+from ..setup.teacher_plan import TeacherPlan
+from ..teachers.routed import teacher_id
 from ..terminal import printable, table
+from ..types import Row
+from . import two_tokenizations
 from .arguments import get_peft_config
 from .memory import Work, as_one, estimate, measure
 from .recipe import Recipe
@@ -32,6 +36,8 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     for each in plan.teachers:
         served = f", at {each.server}" if each.server else ""
         print(printable(f"Teacher{f' `{each.id}`' if each.id else ''}: {each.name}{served}"))
+        if aligner := plan.row_aligner(each):
+            print(f"  {two_tokenizations.vocabularies(aligner)}")
     if not plan.teachers:
         print("Teacher: none")
     print(f"Compatible, over {plan.compatibility.vocab:,} tokens. Stop ids: {plan.compatibility.stop_ids}.")
@@ -90,10 +96,28 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))
     for index in range(min(rows, len(prepared))):
         print(f"\nRow {index}, with supervised tokens inside [[ ]]:\n{_highlighted(plan, prepared[index])}")
-        if plan.prompts_teacher:
-            (row,) = RowCollator(plan.encoder(training=True), plan.batches).rows([prepared[index]])
-            print(f"As the teacher sees it:\n{_highlighted(plan, vars(plan.as_teacher_sees()(row)))}")
+        if plan.rewrites_rows:
+            print(_teachers_view(plan, *_rows(plan, prepared.select([index]))))
+    for teacher in plan.teachers:
+        if aligner := plan.row_aligner(teacher):
+            first = _rows(plan, prepared.take(min(len(prepared), two_tokenizations.MEASURED_ROWS)))
+            own = [row for row in first if _teacher_of(plan, row) is teacher]
+            print(f"\n{f'Teacher `{teacher.id}`: ' if teacher.id else ''}{two_tokenizations.signal(aligner, own)}")
     return int(joined["row tokens"].max())
+
+
+def _rows(plan: Plan, prepared: Dataset) -> list[Row]:
+    return RowCollator(plan.encoder(training=True), plan.batches).rows(list(prepared))
+
+
+def _teacher_of(plan: Plan, row: Row) -> TeacherPlan:
+    return plan.teachers[plan.teacher_ids.index(teacher_id(row.columns, plan.teacher_ids)) if plan.teacher_ids else 0]
+
+
+def _teachers_view(plan: Plan, row: Row) -> str:
+    if aligner := plan.row_aligner(_teacher_of(plan, row)):
+        return two_tokenizations.side_by_side(aligner, row)
+    return f"As the teacher sees it:\n{_highlighted(plan, vars(plan.as_teacher_sees()(row)))}"
 
 
 def _highlighted(plan: Plan, row: dict[str, Any]) -> str:

@@ -34,7 +34,7 @@ class CausalEncoder(Encoder):
         if self.loss_on not in ("all_turns", "last_turn"):
             raise ValueError(f"`loss_on` must be 'all_turns' or 'last_turn', not {self.loss_on!r}.")
         plain, full = (self.tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
-        self._opening = full[: full.index(plain[0])] if plain and plain[0] in full else []  # The BOS that it adds.
+        self.opening = full[: full.index(plain[0])] if plain and plain[0] in full else []  # The BOS that it adds.
 
     def draft(self, example: Example) -> Draft:
         if example.messages is not None:
@@ -98,7 +98,7 @@ class CausalEncoder(Encoder):
                 encoded.per_token = {name: [values[i] for i in kept] for name, values in example.per_token.items()}
         else:
             prompt, whole = tokens
-            opening = [] if whole.ids[: len(self._opening)] == self._opening else self._opening
+            opening = [] if whole.ids[: len(self.opening)] == self.opening else self.opening
             ids, labels = opening + whole.ids, [IGNORE] * (len(opening) + len(whole.ids))
             if example.text or example.completion:
                 start = len(opening) + self._token_span(draft.texts[1], whole, (len(draft.texts[0]), 0))[0]

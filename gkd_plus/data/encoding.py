@@ -77,6 +77,7 @@ class Encoder:
     vocab: int | None = None  # Ids from here on are outside one of the heads.
     student_only: frozenset[int] = frozenset()
     checks: Sequence[TeachersCheck] = ()
+    opening: list[int] = field(init=False, default_factory=list)  # What starts a text that has no template.
 
     @property
     def teachers_columns(self) -> list[str]:

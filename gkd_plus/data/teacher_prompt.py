@@ -33,7 +33,7 @@ class TeacherPrompt:
     def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
         """Checks a row before training, and returns what does not reach the teacher as it was written."""
         self._refuse_if_student_sees_it(cells)
-        own, budget = self._encoded(cells), self.encoder.budget
+        own, budget = self.encoded(cells), self.encoder.budget
         if not self.is_seq2seq:
             row = Row(encoded.input_ids, encoded.labels, encoded.prompt_ids)
             length = max(len(_with_targets_of(row, own).input_ids), len(own.prompt_ids) + budget.new_tokens)
@@ -65,7 +65,7 @@ class TeacherPrompt:
     def seen(self, row: Row) -> Row:
         if row.source == "filler":
             return row
-        own = self._encoded(row.columns)
+        own = self.encoded(row.columns)
         if isinstance(row, Seq2SeqRow):
             return replace(row, input_ids=own.input_ids, prompt=own.prompt_ids, collated=None)
         if row.source == "dataset":
@@ -74,12 +74,12 @@ class TeacherPrompt:
         labels = answer.labels[: len(own.prompt_ids)] + row.labels[len(row.prompt) :]
         return replace(answer, labels=labels, columns=row.columns)
 
-    def _encoded(self, cells: Item) -> Encoded:
+    def encoded(self, cells: Item) -> Encoded:
         example = read_example(cells, self.encoder.columns, self.encoder.text_field)
         if example is None or (example.messages is None and example.prompt is None):
             raise RowError(
-                "the teacher's own prompt needs a row with turns or a `prompt`. It cannot be added to plain text, to "
-                "token ids, or to the rows of a custom `data_collator`."
+                "the teacher's own prompt or template needs a row with turns or a `prompt`. It cannot be added to "
+                "plain text, to token ids, or to the rows of a custom `data_collator`."
             )
         example = self._rewritten(example, self._context(cells))
         answered = example.completion or (example.messages and example.messages[-1]["role"] == "assistant")
@@ -91,6 +91,10 @@ class TeacherPrompt:
         refuse_unshared(set(encoded.input_ids), self.encoder.tokenizer, self.encoder.vocab, self.encoder.student_only)
         encoded.findings |= draft.findings
         return encoded
+
+    def plain(self, cells: Item, prompt: str) -> str:
+        """The teacher's version of a prompt that has no template."""
+        return self._rewritten(Example("prompt", prompt=prompt), self._context(cells)).prompt or ""
 
     def _context(self, cells: Item) -> str:
         if not self.column:
@@ -131,24 +135,29 @@ def _too_long(what: str) -> str:
     )
 
 
-def _runs(labels: list[int]) -> list[range]:
+def answer_places(labels: list[int]) -> list[range]:
     """The stretches of labels that get a loss."""
     groups = groupby(range(len(labels)), lambda index: labels[index] != IGNORE)
     return [range(run[0], run[-1] + 1) for run in (list(group) for supervised, group in groups if supervised)]
 
 
-def _with_targets_of(row: Row, own: Encoded) -> Row:
-    """The teacher's tokens, with the row's answers in place of its last ones. The student may have lost older turns."""
-    wanted, found = _runs(row.labels), _runs(own.labels)
+def paired_answers(row: Row, own: Encoded) -> list[tuple[range, range]]:
+    """The places of each answer in the student's row and in the teacher's. The student may have lost older turns."""
+    wanted, found = answer_places(row.labels), answer_places(own.labels)
     if len(found) < len(wanted):
         raise RowError(_too_long("earlier answers") if own.cut_prompt else "it has a loss outside its answers.")
+    return list(zip(wanted, found[len(found) - len(wanted) :], strict=True))
+
+
+def _with_targets_of(row: Row, own: Encoded) -> Row:
+    """The teacher's tokens, with the row's answers in place of its own."""
     ids: list[int] = []
     labels: list[int] = []
     done = 0
-    for ours, theirs in zip(wanted, found[len(found) - len(wanted) :], strict=True):
+    for ours, theirs in paired_answers(row, own):
         ids += own.input_ids[done : theirs.start] + row.input_ids[ours.start : ours.stop]
         labels += [IGNORE] * (theirs.start - done) + row.labels[ours.start : ours.stop]
         done = theirs.stop
-    if not wanted:
+    if not ids:
         ids, labels = own.prompt_ids, [IGNORE] * len(own.prompt_ids)
     return Row(ids, labels, own.prompt_ids, row.source, row.columns)

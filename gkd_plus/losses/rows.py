@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from .divergences import Divergence, row_sum, value_and_gradient, weighted
+from .pooled import PooledLogits, pooled_divergence
 from .top_k import TopK, top_k_divergence
 
 STATS = ("divergence", "cross_entropy", "entropy", "top1_agreement", "accuracy")
 _CPU_ELEMENTS = 1 << 19  # Few enough logits at a time that the temporaries stay in cache.
 _GPU_ELEMENTS = 1 << 25
+
+Target = Tensor | TopK | PooledLogits  # What a teacher says about one block.
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,12 @@ class RowLoss:
     gradient_scale: float | None = None  # None computes no gradient.
 
 
+def even_blocks(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
 def torch_rows(
-    loss: RowLoss, student: Tensor, teacher: Tensor | TopK | None, labels: Tensor | None, ce_weights: Tensor | None
+    loss: RowLoss, student: Tensor, teacher: Target | None, labels: Tensor | None, ce_weights: Tensor | None
 ) -> Tensor:
     """Return `STATS` as `[rows, 5]`, and overwrite the raw logits `student` with the gradient of the loss.
 
@@ -45,8 +52,7 @@ def torch_rows(
     """
     step = max(1, (_CPU_ELEMENTS if student.is_cpu else _GPU_ELEMENTS) // student.shape[1])
     stats = student.new_zeros(len(student), len(STATS), dtype=torch.promote_types(student.dtype, torch.float32))
-    for start in range(0, len(student), step):
-        rows = slice(start, start + step)
+    for rows in teacher.pooling.blocks(step) if isinstance(teacher, PooledLogits) else even_blocks(len(student), step):
         ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
         _few_rows(loss, stats[rows], student[rows], None if teacher is None else teacher[rows], *ce)
     return stats
@@ -56,24 +62,28 @@ def _few_rows(
     loss: RowLoss,
     stats: Tensor,
     student: Tensor,
-    teacher: Tensor | TopK | None = None,
+    teacher: Target | None = None,
     labels: Tensor | None = None,
     ce_weights: Tensor | None = None,
 ) -> None:
     logits = loss.student_squash(student.to(stats.dtype))
     log_q = logits.log_softmax(-1)
     q = log_q.exp()
-    gradient = None
+    gradient, heat = None, loss.divergence.temperature
     if isinstance(teacher, TopK):
         stats[:, :1], gradient = top_k_divergence(loss.divergence, logits, teacher)
         stats[:, 0].clamp_min_(0)
         stats[:, 3] = logits.argmax(-1) == teacher.ids[:, 0].to(logits.device)
         gradient *= loss.distill_weight
+    elif isinstance(teacher, PooledLogits):
+        target = loss.teacher_squash(teacher.logits.to(stats.dtype)) / heat
+        value, stats[:, 3], gradient = pooled_divergence(loss.divergence, logits / heat, target, teacher.pooling)
+        stats[:, 0] = value.clamp_min(0) * heat**2
+        gradient *= loss.distill_weight * heat
     elif teacher is not None:
         target = loss.teacher_squash(teacher.to(stats.dtype))
         # The two peaks add up only if they are in one place. This is several times quicker than two argmaxes.
         stats[:, 3] = (logits + target).amax(-1) == logits.amax(-1) + target.amax(-1)
-        heat = loss.divergence.temperature
         if heat == 1:
             value, gradient = value_and_gradient(loss.divergence, q, log_q, target.log_softmax(-1))
         else:

@@ -1,7 +1,7 @@
 """The single-pass head loss: project a block of tokens, and take its gradient while its logits exist."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .divergences import Divergence
 from .kernel_choice import choose_rows
+from .pooled import PooledLogits, Pooling
 from .products import add_product, project, project_back
-from .rows import STATS, RowLoss, Squash
+from .rows import STATS, RowLoss, Squash, Target, even_blocks
 from .top_k import TopK
 
 _CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
@@ -72,7 +73,29 @@ class ByTeacher:
         return torch.stack([targets.has_broken_states() for _, targets in self.parts.values()]).any()
 
 
-Targets = Projection | TopK | ByTeacher  # What a teacher says about the next tokens.
+@dataclass(frozen=True)
+class Pooled:
+    """The logits of a teacher with another tokenizer, for targets of its own, and how those meet the student's."""
+
+    logits: Projection
+    pooling: Pooling
+
+    @property
+    def vocab(self) -> int:
+        """The student's columns that are compared."""
+        return self.pooling.tables[0].shape[1]
+
+    def has_broken_states(self) -> Tensor:
+        return self.logits.has_broken_states()
+
+    def prepared(self, vocab: int) -> "Pooled":
+        """On the pooling's device, and cut to the teacher's own columns, whatever the student's `vocab`."""
+        table = self.pooling.tables[1]
+        logits = replace(self.logits, hidden=self.logits.hidden.to(table.device))
+        return replace(self, logits=logits.prepared(table.shape[1]))
+
+
+Targets = Projection | TopK | Pooled | ByTeacher  # What a teacher says about the next tokens.
 
 
 def single_pass_loss(
@@ -90,6 +113,8 @@ def single_pass_loss(
     if isinstance(teacher, Projection):
         teacher = replace(teacher, hidden=teacher.hidden.to(student.hidden.device))
         loss = replace(loss, teacher_squash=teacher.squash)
+    if isinstance(teacher, Pooled):
+        loss = replace(loss, teacher_squash=teacher.logits.squash)
     if isinstance(teacher, TopK) and divergence.temperature != 1:
         raise ValueError("The top k cannot be softened, since the rest is not known. Set `distill_temperature` to 1.")
     if torch.is_grad_enabled():
@@ -124,6 +149,23 @@ def _block_size(sides: list[Projection]) -> int:
     return math.ceil(tokens / math.ceil(tokens / most))
 
 
+def _blocks(student: Projection, teacher: Projection | TopK | Pooled | None) -> Iterator[tuple[slice, Target | None]]:
+    """Blocks of the student's targets, each with what the teacher says about it. That is valid until the next."""
+    count = len(student.hidden)
+    if isinstance(teacher, Projection):
+        size = _block_size([student, teacher])
+        buffer = teacher.hidden.new_empty(size, teacher.vocab)
+        yield from ((rows, teacher.raw_logits(rows, buffer)) for rows in even_blocks(count, size))
+    elif isinstance(teacher, Pooled):
+        own = teacher.logits
+        for rows in teacher.pooling.blocks(_block_size([student, own])):
+            pooling, its = teacher.pooling.part(rows)
+            logits = own.hidden.new_empty(its.stop - its.start, own.vocab)
+            yield rows, PooledLogits(own.raw_logits(its, logits) if len(logits) else logits, pooling)
+    else:
+        yield from ((rows, teacher and teacher[rows]) for rows in even_blocks(count, _block_size([student])))
+
+
 class _SinglePass(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -131,32 +173,31 @@ class _SinglePass(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        teacher: Projection | TopK | None,
+        teacher: Projection | TopK | Pooled | None,
         loss: RowLoss,
         labels: Tensor | None,
         ce_weights: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        sides = [Projection(hidden, weight, bias), *([teacher] if isinstance(teacher, Projection) else [])]
-        vocab = min(sides[0].vocab, teacher.vocab) if teacher else sides[0].vocab
-        sides = [side.prepared(vocab) for side in sides]
-        student, size = sides[0], _block_size(sides)
+        student = Projection(hidden, weight, bias)
+        vocab = min(student.vocab, teacher.vocab) if teacher else student.vocab
+        student = student.prepared(vocab)
+        if isinstance(teacher, Projection | Pooled):
+            teacher = teacher.prepared(vocab)
         wide = torch.promote_types(student.hidden.dtype, torch.float32)
         needed = [need and loss.gradient_scale is not None for need in ctx.needs_input_grad[:3]]
         ctx.lift = _FP16_LIFT if student.hidden.dtype == torch.float16 else 1.0
         loss = replace(loss, gradient_scale=ctx.lift if any(needed) else None)
         inputs = (hidden, weight, bias)
         grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]  # type: ignore[arg-type]
-        buffers = [side.hidden.new_empty(size, vocab) for side in sides]
-        row_part = choose_rows(loss, buffers[0], buffers[1] if len(sides) > 1 else None, labels is not None)
+        buffer = student.hidden.new_empty(0, vocab)
         stats = hidden.new_empty(len(hidden), len(STATS), dtype=wide)
 
         with torch.autocast(hidden.device.type, enabled=False) if _autocasts(hidden.device) else nullcontext():
-            for start in range(0, len(hidden), size):
-                rows = slice(start, start + size)
-                block = student.raw_logits(rows, buffers[0])
-                target: Tensor | TopK | None = teacher[rows] if isinstance(teacher, TopK) else None
-                if len(sides) > 1:
-                    target = sides[1].raw_logits(rows, buffers[1])
+            for rows, target in _blocks(student, teacher):
+                if len(buffer) < (size := len(student.hidden[rows])):
+                    buffer = buffer.new_empty(size, vocab)
+                block = student.raw_logits(rows, buffer)
+                row_part = choose_rows(loss, block, target if isinstance(target, Tensor) else None, labels is not None)
                 ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
                 stats[rows] = row_part(loss, block, target, *ce)  # `block` now holds the gradient.
                 if grads[0] is not None and student.weight is None:

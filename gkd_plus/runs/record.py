@@ -22,7 +22,7 @@ _OPTIONS = """
     hidden_layer_map encoder_hidden_layer_map attention_weight attention_layer_map task_weight similarity_scale pooling
     normalize loss_type router_aux_loss_coef lmbda seq_kd temperature max_new_tokens disable_dropout loss_on
     loss_top_k loss_add_tail teacher_model_kind teacher_update_rate teacher_sync_steps teacher_system_prompt
-    use_privileged_context privileged_context_column teacher_prompt_template teacher_max_length
+    use_privileged_context privileged_context_column teacher_prompt_template teacher_max_length align_tokenizers
     seed data_seed train_sampling_strategy load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
 _TOKENS = ("input_ids", "labels", "prompt_ids")

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 from ..data.formats import COLUMNS
 from ..distributed import note
 from ..evaluation.metrics import NamedFunction
+from ..hints import gold_hint
 from ..losses.divergences import Divergence
 from ..losses.features import HIDDEN_LOSSES
 from .option_checks import check_choice, check_range, option
@@ -43,7 +44,8 @@ def upgraded(args: TrainingArguments | None, config: type[T], strict: bool = Fal
     changed = [name for name, default in foreign.items() if getattr(args, name) != default]
     unused = f"{config.__name__} does not have the options {changed or list(foreign)} of {type(args).__name__}"
     if strict and changed:
-        raise ValueError(f"{unused}. Use gkd_plus's {config.__name__}, whose options are listed in docs/options.md.")
+        advice = f"Use gkd_plus's {config.__name__}, whose options are listed in docs/options.md."
+        raise ValueError(f"{unused}. {advice} {gold_hint(changed)}".strip())
     if changed or (strict and foreign):
         note(f"{unused}, so they have no effect.")
     result = object.__new__(config)  # Its constructor would set up the ranks and DeepSpeed a second time.

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from ..alignment.rows import RowAligner
 from ..data.batches import CausalBatches, Seq2SeqBatches
 from ..data.causal_encoding import CausalEncoder
 from ..data.collator import pad_id
@@ -22,6 +23,7 @@ from ..teachers.cached import Split
 from ..teachers.compatibility import Compatibility, ModelInfo
 from ..teachers.routed import THROUGH_ROUTING, KnownTeacher, teacher_id
 from ..types import WHOLE_LOGITS, Row
+from .alignment import OwnTemplateCheck
 from .options import GenerationOptions, TokenArguments, checked_columns
 from .teacher_plan import TeacherPlan
 
@@ -76,6 +78,11 @@ class Plan:
         return self.generation is not None and self.generation.prompts_teacher
 
     @property
+    def rewrites_rows(self) -> bool:
+        """Whether any teacher's rows are encoded apart from the student's."""
+        return self.prompts_teacher or any(each.aligner for each in self.teachers)
+
+    @property
     def teacher_changes(self) -> bool:
         return any(each.kind in ("live", "ema") for each in self.teachers)
 
@@ -114,12 +121,12 @@ class Plan:
 
     @property
     def positions(self) -> int | None:
-        return position_limit(self.student.config, *(each.info.config for each in self.teachers if each.info))
+        return position_limit(self.student.config, *(t.info.config for t in self.teachers if t.info and not t.aligner))
 
     @property
     def teachers_length(self) -> int | None:
         """The most tokens in a row that a teacher gets."""
-        if not self.prompts_teacher:
+        if not self.rewrites_rows:
             return least(getattr(self.args, "max_length", None), self.positions)
         if self.args.teacher_max_length:
             configs = (each.info.config for each in self.teachers if each.info)
@@ -132,14 +139,25 @@ class Plan:
         return encoder
 
     def teachers_checks(self) -> list[TeachersCheck]:
-        checks = self.teacher_prompt(), KnownTeacher(self.teacher_ids) if self.teacher_ids else None
-        return [check for check in checks if check is not None]
+        checks: list[TeachersCheck] = [KnownTeacher(self.teacher_ids)] if self.teacher_ids else []
+        if not all(each.aligner for each in self.teachers) and (prompt := self.teacher_prompt()):
+            checks.insert(0, prompt)
+        return checks + [OwnTemplateCheck(self._prompt(t), t.id, self.teacher_ids) for t in self.teachers if t.aligner]
 
     def teacher_prompt(self) -> TeacherPrompt | None:
+        """For the teachers that have the student's tokenizer."""
+        return self._prompt(None) if self.prompts_teacher else None
+
+    def row_aligner(self, teacher: TeacherPlan) -> RowAligner | None:
+        return teacher.aligner and RowAligner(teacher.aligner, self._prompt(teacher), self.student.tokenizer)
+
+    def _prompt(self, aligned: TeacherPlan | None) -> TeacherPrompt:
         args, seq2seq = self.args, self.student.config.is_encoder_decoder
-        if not self.prompts_teacher:
-            return None
         encoder, length = self._students_encoder(training=False), self.teachers_length
+        if aligned and aligned.info:
+            encoder = replace(
+                encoder, tokenizer=aligned.info.tokenizer, vocab=aligned.info.vocab, student_only=frozenset()
+            )
         new_tokens = args.max_new_tokens if self.generates or args.eval_generate else 0
         encoder.budget = Budget(prompt=length) if seq2seq else Budget(length, None, new_tokens)
         # A training row that ends with a question has a loss on its earlier answers, so the teacher must find those.
@@ -205,9 +223,9 @@ class Plan:
             return None
         if isinstance(dataset, dict):
             return {name: self.prepare(part, name) for name, part in dataset.items()}
-        if self.prompts_teacher and self.formatting_func is not None:
+        if self.rewrites_rows and self.formatting_func is not None:
             raise ValueError(
-                "The teacher's own prompt is added to a row's turns, which `formatting_func` hides. Drop it."
+                "The teacher's own prompt or template needs a row's turns, which `formatting_func` hides. Drop it."
             )
         encoder = self.encoder(training=split == "train")
         return prepare_dataset(dataset, encoder, split, self.args.dataset_num_proc, self.formatting_func)

@@ -18,6 +18,7 @@ from ..teachers.compatibility import Compatibility, ModelInfo, check_all, descri
 from ..teachers.identity import are_one_model
 from ..teachers.loading import loading_kwargs
 from ..types import COMPLETIONS, LOGITS, STATES
+from .alignment import aligner_of
 from .options import TokenArguments
 from .plan import Plan
 from .refusals import refuse_unsupported
@@ -68,14 +69,30 @@ def _plan(
 
     for each in teachers:
         look_up(each, args, student, student_kwargs)
-    compatibility = check_all(student, [each.info for each in teachers if each.info and not each.kind])
+    others = [each for each in teachers if each.info and not each.kind]
+    aligned = others if getattr(args, "align_tokenizers", False) else []
+    compatibility = check_all(student, [] if aligned else [each.info for each in others if each.info])
     if not seq2seq:
         _settle_chat_template(student, compatibility)
+    for each in aligned:
+        _align(each, student, compatibility)
     plan = Plan(args, student, student_kwargs, teachers, compatibility, processing_class, isinstance(model, str))
     plan.metrics = resolve_metrics(getattr(args, "eval_metrics", None))
     plan.uses_cache = getattr(student.config, "use_cache", True)
     _check_teachers(plan)
     return plan
+
+
+def _align(teacher: TeacherPlan, student: ModelInfo, compatibility: Compatibility) -> None:
+    assert teacher.info is not None
+    if teacher.info.config.is_encoder_decoder or teacher.info.tokenizer is None:
+        raise ValueError(f"`align_tokenizers` needs a causal teacher with a tokenizer, which {teacher.name} is not.")
+    own = check_all(teacher.info, [])
+    if not teacher.info.tokenizer.chat_template:
+        compatibility.notes.append(f"The teacher {teacher.name} has no chat template, so it gets a plain one.")
+    _settle_chat_template(teacher.info, own)
+    teacher.aligner = aligner_of(student, compatibility.stop_ids, teacher.info, own.stop_ids)
+    compatibility.vocab = min(compatibility.vocab, len(teacher.aligner.maps[0].of_token[0]))
 
 
 def _check_teachers(plan: Plan) -> None:
@@ -133,7 +150,7 @@ def _settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> N
     tokenizer = student.tokenizer
     if not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
-        compatibility.notes.append("Neither model has a chat template. Conversations get a plain User/Assistant one.")
+        compatibility.notes.append("The student has no chat template. Conversations get a plain User/Assistant one.")
     elif closers := dialect_of(tokenizer).closers:  # The template ends an answer with the next turn's opening token.
         ids = [tokenizer.encode(closer, add_special_tokens=False) for _, closer in closers]
         compatibility.stop_ids = list(dict.fromkeys([*compatibility.stop_ids, *(x[0] for x in ids if len(x) == 1)]))

@@ -53,8 +53,9 @@ class TeacherPromptOptions:
         "The teacher's version of the last user turn, made from `{prompt}` and `{privileged_context}`. Left out, the "
         "context follows the prompt after a blank line.",
     )
+    align_tokenizers: bool = option(False, "Allow a teacher with another tokenizer. It keeps its own chat template.")
     teacher_max_length: int | None = option(
-        None, "The most tokens in a row with the teacher's own prompt. Default: all that the teacher has room for."
+        None, "The most tokens in a row with the teacher's own prompt or tokenizer. Default: all that it has room for."
     )
 
     @property
@@ -65,8 +66,8 @@ class TeacherPromptOptions:
         check_range(self, "teacher_max_length", 2)
         if not self.use_privileged_context:
             refuse_unless_default(self, "`use_privileged_context`", "privileged_context_column")
-        if not self.prompts_teacher:
-            refuse_unless_default(self, "a prompt of the teacher's own", "teacher_max_length")
+        if not (self.prompts_teacher or self.align_tokenizers):
+            refuse_unless_default(self, "a prompt or a tokenizer of the teacher's own", "teacher_max_length")
         wanted = {"prompt", "privileged_context"} if self.use_privileged_context else {"prompt"}
         if self.teacher_prompt_template is not None and _fields_of(self.teacher_prompt_template) != wanted:
             raise ValueError(

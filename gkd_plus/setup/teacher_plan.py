@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 
 from transformers import PreTrainedModel
 
+from ..alignment.aligner import Aligner
 from ..data.lengths import least, position_limit
 from ..servers.client import Client
 from ..servers.handshake import Server, connect
 from ..teachers import cache_format
+from ..teachers.aligned import THROUGH_ALIGNMENT
 from ..teachers.averaged import AveragedTeacher
 from ..teachers.cached import CachedTeacher, open_manifest
 from ..teachers.compatibility import ModelInfo, describe
@@ -39,6 +41,7 @@ class TeacherPlan:
     shard: bool = False
     server: Server | None = None
     served_context: int | None = None  # The longest row that its server takes, or took when it filled the cache.
+    aligner: Aligner | None = None  # If it keeps its own tokenizer and template.
 
     @property
     def name(self) -> str:
@@ -52,6 +55,10 @@ class TeacherPlan:
 
     @property
     def provides(self) -> frozenset[str]:
+        return self._own_provides & THROUGH_ALIGNMENT if self.aligner else self._own_provides
+
+    @property
+    def _own_provides(self) -> frozenset[str]:
         if isinstance(self.source, Teacher):
             return self.source.provides
         if self.server is not None:

@@ -17,6 +17,7 @@ def refuse_by_options(args: TokenArguments, teachers: list[TeacherPlan], seq2seq
         refuse_first(_of_one(args, teacher, seq2seq), _opening(teacher))
     placed = args.teacher_sharding != "auto" or args.teacher_offload
     prompted = isinstance(args, TeacherPromptOptions) and args.prompts_teacher
+    aligned = isinstance(args, TeacherPromptOptions) and args.align_tokenizers
     routed = any(each.id is not None for each in teachers)
     refusals = {
         "`teacher_sharding` and `teacher_offload` apply to a second model in the job, not to a server, a `Teacher` of "
@@ -35,6 +36,11 @@ def refuse_by_options(args: TokenArguments, teachers: list[TeacherPlan], seq2seq
         "`hidden_weight=0`.": prompted and seq2seq and args.hidden_weight,
         "The teacher has a prompt of its own, but there is no teacher. Name one, or set "
         "`teacher_model_kind: base`.": prompted and not teachers,
+        "`align_tokenizers` works with causal models only. Train on the teacher's text from `gkd-plus generate` "
+        "instead.": aligned and seq2seq,
+        "`align_tokenizers` cannot read a teacher cache. Drop `teacher_cache_dir`.": aligned and args.teacher_cache_dir,
+        "`align_tokenizers` applies to another model, not to the student itself or to a `Teacher` of your own. Leave "
+        "it out.": aligned and all(each.kind or isinstance(each.source, Teacher) for each in teachers),
     }
     refuse_first(refusals)
     if not any(each.url for each in teachers):
@@ -77,6 +83,8 @@ def refuse_by_servers(args: TokenArguments, teachers: list[TeacherPlan], longest
         if (server := teacher.server) is None:
             continue
         refusals = {
+            "`align_tokenizers` needs the teacher's whole vocabulary, but this server gives only its top k. Serve the "
+            "teacher for its hidden states, as docs/teachers.md shows.": not server.is_exact and teacher.aligner,
             "A server applies no temperature to the log-probabilities that it gives. Set `distill_temperature` to 1, "
             "or serve the teacher for its hidden states.": not server.is_exact and args.distill_temperature != 1,
             "`loss_top_k: 0` asks for the whole vocabulary, but this server gives only its top k. Serve the teacher "

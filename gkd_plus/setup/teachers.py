@@ -14,6 +14,7 @@ from ..runs.record import loaded_teacher_settings, named_teacher_settings
 from ..servers.scoring import LogProbs
 from ..teachers import cache_format
 from ..teachers.absent import NoTeacher
+from ..teachers.aligned import AlignedTeacher
 from ..teachers.averaged import AveragedTeacher
 from ..teachers.cached import CachedTeacher
 from ..teachers.identity import is_checkpoint, teacher_fingerprint
@@ -31,12 +32,18 @@ from .teacher_plan import TeacherPlan
 
 
 def combined(plan: Plan, teachers: list[Teacher]) -> Teacher:
-    """One for each of the plan's, behind any routing and any prompt of their own."""
+    """One for each of the plan's, behind any routing, and any prompt or tokenizer of their own."""
     if not teachers:
         return NoTeacher()
-    teacher = teachers[0]
+    wrapped = [_with_own_rows(plan, planned, each) for planned, each in zip(plan.teachers, teachers, strict=True)]
     if plan.teacher_ids:
-        teacher = RoutedTeacher(dict(zip(plan.teacher_ids, teachers, strict=True)), plan.args.device)
+        return RoutedTeacher(dict(zip(plan.teacher_ids, wrapped, strict=True)), plan.args.device)
+    return wrapped[0]
+
+
+def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teacher:
+    if (rows := plan.row_aligner(planned)) is not None:
+        return AlignedTeacher(teacher, rows, plan.args.device)
     prompt = plan.teacher_prompt()
     return teacher if prompt is None else PromptedTeacher(teacher, prompt)
 

@@ -129,7 +129,7 @@ def _compare_tokens(student: PreTrainedTokenizerBase, teacher: PreTrainedTokeniz
         shown = "; ".join(f"id {i} is {ours[i]!r} and {theirs[i]!r}" for i in clashes[:5])
         raise ValueError(
             f"The student and the teacher have different tokenizers: {len(clashes):,} tokens differ ({shown}). "
-            "Their distributions cannot be compared. Choose two models of one family."
+            "Choose two models of one family, or give GKDTrainer (`gkd-plus gkd`) `align_tokenizers: true`."
         )
     result.student_only = frozenset(i for i in differing if i in ours)
     if differing:

@@ -30,6 +30,7 @@ from ..layouts.collated import media_keys, refuse_to_sample_media
 from ..models.dropout import no_dropout_in_config
 from ..models.projections import join_optimizer
 from ..models.tying import without_peft
+from ..report.alignment import AlignmentWatch
 from ..report.collapse import CollapseWatch
 from ..report.stored import samples_path
 from ..runs.guard import guarded
@@ -122,7 +123,7 @@ class Bridge(StudentSaving):
         ]
         join_optimizer(self.model, self.optimizer)
         self._export = Export(plan.student.name, plan.teacher_name, [m.name for m in plan.metrics], plan.uses_cache)
-        self._collapse = CollapseWatch()
+        self._watches: list[CollapseWatch | AlignmentWatch] = [CollapseWatch(), AlignmentWatch()]
         self.add_callback(_AfterUpdate(parts.step))
         use_progress_bar(self, lambda: self.tokens_trained_on, self._export.metrics)
         check_own_metrics(plan, self.eval_dataset if isinstance(self.data_collator, RowCollator) else None)
@@ -277,8 +278,9 @@ class Bridge(StudentSaving):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs.update(self.distillation_step.tally.flush() | self.distillation_step.stopwatch.flush())
-        for warning in self._collapse.observe(self.state.global_step, logs):
-            note(warning)
+        for watch in self._watches:
+            for warning in watch.observe(self.state.global_step, logs):
+                note(warning)
         super().log(logs, start_time)
 
     # Evaluation

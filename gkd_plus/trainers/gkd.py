@@ -1,7 +1,7 @@
 """Generalized knowledge distillation (Agarwal et al. 2024) of causal language models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import trl
 from peft import PeftConfig
@@ -10,6 +10,7 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorM
 from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options, shadowed
 from ..data.collator import RowCollator
 from ..data.prepare import Rows
+from ..hints import gold_hint
 from ..setup.models import load_student
 from ..setup.option_checks import check_choice, option
 from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
@@ -28,6 +29,11 @@ class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, TrlGKDConfig):
 
     padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     loss_on: str = option("all_turns", "`all_turns`, or `last_turn`, which is what TRL does.")
+
+    def __new__(cls, *args: object, **options: object) -> "GKDConfig":
+        if hint := gold_hint(options.keys() - {each.name for each in fields(cls)}):
+            raise TypeError(hint)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -471,6 +471,15 @@ def routed_teachers_write_while_sharded(at):
     return outcome(at.gkd("tied", teachers, data, extra, train_sampling_strategy="sequential", **options))
 
 
+def a_sharded_teacher_with_another_tokenizer(at):
+    """Beside one with the student's. Both write too, and one rank's micro-batch often has no row for one of them."""
+    teachers = {"other": str(at.zoo / "other_family"), "same": str(at.zoo / "teacher")}
+    options = {"align_tokenizers": True, "teacher_sharding": "shard", "lmbda": 0.5, "seq_kd": True, "temperature": 0.0}
+    options |= {"gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential", "learning_rate": 0.05}
+    extra = {"eval_dataset": with_teachers(chats(5, 1), list(teachers))}
+    return outcome(at.gkd("tied", teachers, with_teachers(chats(9), list(teachers)), extra, **options))
+
+
 def a_server_that_stays_away_ends_every_rank_with_a_checkpoint(at):
     """Only the last rank loses its server. The other teacher is the average, which the checkpoint must hold."""
     with serving(at.zoo / "teacher", "pooling") as server:
@@ -554,6 +563,7 @@ SEQ2SEQ = [t5_with_hidden_states, bart_lora_sampling_while_sharded, resume_t5]
 TEACHERS = [
     every_kind_of_teacher_at_once,
     routed_teachers_write_while_sharded,
+    a_sharded_teacher_with_another_tokenizer,
     a_server_that_stays_away_ends_every_rank_with_a_checkpoint,
 ]
 RESUMED = [resume_full, resume_lora]

@@ -1,0 +1,1 @@
+"""Lines up what two models with different tokenizers say about the same text."""

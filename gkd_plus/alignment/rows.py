@@ -1,0 +1,102 @@
+"""A student's row as a teacher with another tokenizer sees it: in its own template, with the student's answers."""
+
+from dataclasses import dataclass, field, replace
+
+from transformers import PreTrainedTokenizerBase
+
+from ..data.formats import read_example
+from ..data.lengths import cut_middle
+from ..data.teacher_prompt import TeacherPrompt, answer_places, paired_answers
+from ..losses.functional import IGNORE
+from ..losses.pooled import Chunk
+from ..types import FILLER, Row
+from .aligner import Aligner
+from .translation import Link
+
+
+@dataclass
+class AlignedRow:
+    """The teacher's `row` has a label only where one of the `chunks` reads it."""
+
+    row: Row
+    chunks: list[Chunk] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)  # One for each chunk, with places in the two whole rows.
+    due: int = 0  # The student's targets, without those that only its template has.
+
+    @property
+    def reached(self) -> int:
+        """How many of the student's targets get a signal."""
+        return sum(chunk.size(0) for chunk in self.chunks)
+
+
+@dataclass(frozen=True)
+class _Answer:
+    context: list[int]  # The teacher's tokens since the last answer.
+    places: range  # In the student's row.
+    closing: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RowAligner:
+    aligner: Aligner
+    prompt: TeacherPrompt  # With the teacher's tokenizer and budget.
+    students_tokenizer: PreTrainedTokenizerBase
+
+    def is_chat(self, row: Row) -> bool:
+        example = read_example(row.columns, self.prompt.encoder.columns, self.prompt.encoder.text_field)
+        return example is None or (example.text is None and example.prompt is None)
+
+    def asked(self, row: Row) -> Row:
+        """For the teacher to answer."""
+        ids = self.prompt.encoded(row.columns).prompt_ids if self.is_chat(row) else self._plain(row, row.prompt)
+        return Row(ids, [IGNORE] * len(ids), ids, row.source, row.columns)
+
+    def __call__(self, row: Row) -> AlignedRow:
+        if not row.supervised:
+            return AlignedRow(FILLER)
+        ids: list[int] = []
+        result, read, done = AlignedRow(FILLER), set[int](), 0
+        in_turn, limit = self.is_chat(row), self.prompt.encoder.budget.length
+        for answer in self._answers(row, in_turn):
+            ids += answer.context
+            own = row.input_ids[answer.places.start : answer.places.stop]
+            translation = self.aligner.to_teacher(own, in_turn, answer.closing)
+            for link in translation.links:
+                source, target = _moved(link.source, answer.places.start), _moved(link.target, len(ids))
+                if target.stop <= limit:
+                    result.chunks.append(self.aligner.chunk(link, (own, translation.ids), done))
+                    result.links.append(Link(source, target, link.opens))
+                    read.update(target[: result.chunks[-1].size(1)])
+            ids += translation.ids
+            done += len(own)
+            result.due += len(own) - translation.of_template
+        labels = [token if place in read else IGNORE for place, token in enumerate(ids[:limit])]
+        return replace(result, row=Row(ids[:limit], labels, [], row.source, row.columns))
+
+    def _answers(self, row: Row, in_turn: bool) -> list[_Answer]:
+        if not in_turn:
+            (places,) = answer_places(row.labels)
+            return [_Answer(self._plain(row, row.input_ids[: places.start]), places)]
+        own = self.prompt.encoded(row.columns)
+        if row.source != "dataset":
+            (places,) = answer_places(row.labels)
+            return [_Answer(own.prompt_ids, places)]
+        answers, done = [], 0
+        for ours, theirs in paired_answers(row, own):
+            turn = own.input_ids[theirs.start : theirs.stop]
+            closing = turn[self.aligner.to_teacher.target.end_of(turn) :]
+            answers.append(_Answer(own.input_ids[done : theirs.start], ours, closing))
+            done = theirs.stop
+        return answers
+
+    def _plain(self, row: Row, ids: list[int]) -> list[int]:
+        """Without a template, the teacher gets the very text that the student has before its first target."""
+        encoder, tokenizer = self.prompt.sampling_encoder, self.prompt.encoder.tokenizer
+        text = self.students_tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        own = encoder.opening + encoder.tokenize([self.prompt.plain(row.columns, text)])[0].ids
+        start = self.aligner.to_teacher.target.stop if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        return cut_middle(own, encoder.budget.prompt_room()) or [start]
+
+
+def _moved(places: range, by: int) -> range:
+    return range(places.start + by, places.stop + by)
