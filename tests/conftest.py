@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -14,6 +15,10 @@ if not os.environ.get("GKD_PLUS_TEST_GPU"):  # One process that sees several GPU
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every `train` collects garbage, which would spend most of a second on the libraries' own objects.
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """One rank: `worker.py LAYOUT ZOO FOLDER SCENARIO...`. Results are saved for the test to compare."""
 
 import faulthandler
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ if __name__ == "__main__":
     if layout == "fsdp2":
         use_fsdp2()
     torch.distributed.init_process_group("gloo")
+    gc.freeze()  # As in conftest.py.
     for name in names:
         print(f"SCENARIO {name}", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(300, exit=True)  # A hang fails the test, and shows where it was.
