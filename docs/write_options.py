@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 
 import gkd_plus
-from gkd_plus.setup import options, teacher_options
+from gkd_plus.setup import options, rollout_options, teacher_options
 
 PAGE = Path(__file__).with_name("options.md")
 OPENING = """# Options
@@ -13,15 +13,18 @@ Each is an argument of a config, a recipe key and a flag. A config also has all 
 extends, and `gkd-plus JOB --help` lists those too. Recipes add TRL's `ScriptArguments`, `ModelConfig` and
 `DatasetMixtureConfig`.
 """
-CONFIGS = ("GKDConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
+CONFIGS = ("GKDConfig", "DistillationConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
 GROUPS = {
     "Divergence": options.DivergenceOptions,
     "Teacher": options.TeacherNameOptions,
-    "Teachers on a server, and the student as its own": teacher_options.TeacherKindOptions,
+    "Kinds of teacher, and how much of one is used": teacher_options.TeacherKindOptions,
     "What the teacher alone sees": teacher_options.TeacherPromptOptions,
     "Hidden states": options.HiddenOptions,
     "Language models": options.TokenOptions,
     "Sampling": options.GenerationOptions,
+    "Filters for sampling": rollout_options.FilterOptions,
+    "Rewards and reuse": rollout_options.RewardOptions,
+    "Tools": rollout_options.ToolOptions,
     "vLLM": options.VllmOptions,
 }
 
@@ -30,7 +33,7 @@ def table(owner: type) -> str:
     """The options that `owner` itself declares."""
     rows = ["| Option | Default | Meaning |", "|---|---|---|"]
     for field in fields(owner):
-        if field.name in owner.__annotations__ and field.default is not MISSING:
+        if field.name in owner.__annotations__ and field.init and field.default is not MISSING:
             default = "automatic" if field.name == "padding_free" else f"`{field.default}`"
             rows.append(f"| `{field.name}` | {default} | {field.metadata['help']} |")
     return "\n".join(rows)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .losses.functional import divergence_loss, fused_divergence_loss
     from .models.shrink import shrink_model
     from .trainers.adaptor import AdaptorConfig, AdaptorTrainer
+    from .trainers.distillation import DistillationConfig, DistillationTrainer
     from .trainers.embedding import EmbeddingConfig, EmbeddingTrainer
     from .trainers.gkd import GKDConfig, GKDTrainer
     from .trainers.seq2seq import Seq2SeqGKDConfig, Seq2SeqGKDTrainer
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "GKDConfig": ".trainers.gkd",
     "GKDTrainer": ".trainers.gkd",
+    "DistillationConfig": ".trainers.distillation",
+    "DistillationTrainer": ".trainers.distillation",
     "SFTConfig": ".trainers.sft",
     "SFTTrainer": ".trainers.sft",
     "Seq2SeqGKDConfig": ".trainers.seq2seq",
@@ -52,6 +55,8 @@ __all__ = [
     "AdaptorConfig",
     "AdaptorTrainer",
     "AlignmentCollator",
+    "DistillationConfig",
+    "DistillationTrainer",
     "EmbeddingConfig",
     "EmbeddingTrainer",
     "GKDConfig",

@@ -22,7 +22,14 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, modeling_utils
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainingArguments,
+    modeling_utils,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
 from trl.import_utils import TRLExperimentalWarning
@@ -36,6 +43,14 @@ with warnings.catch_warnings():
 __all__ = ["TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path"]
 
 HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+class BareDistillationTrainer(trl.DistillationTrainer):
+    """TRL's, without its own way of loading and sampling batches."""
+
+    get_train_dataloader, _get_train_sampler = Trainer.get_train_dataloader, Trainer._get_train_sampler
+    get_eval_dataloader, _get_eval_sampler = Trainer.get_eval_dataloader, Trainer._get_eval_sampler
+    _prepare_inputs, training_step = Trainer._prepare_inputs, Trainer.training_step
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What the parts of a step hand to each other, and the four protocols that the parts follow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,10 +20,15 @@ STATES = "states"  # A layer's output. Terms ask for each by its `layer_name`.
 ROUTER_LOSS = "router_loss"  # A mixture of experts' balancing loss.
 COMPLETIONS = "completions"  # The teacher is also a `Writer`.
 
+# Per-token fields that rollouts add to the student's samples.
+ADVANTAGES = "advantages"
+SAMPLING_LOG_PROBS = "sampling_log_probs"
+
 # Who wrote a row's answer. A filler has no loss: a rank that got no rows runs one to keep in step with the others.
 Source = Literal["dataset", "student", "teacher", "filler"]
 # Each name's sum and count, which are logged as one mean over ranks and steps. Tensors stay on the device until then.
 Stats = Mapping[str, tuple[Tensor | float, Tensor | float]]
+Log = Callable[[str, float, float], None]  # Takes a name, a sum and a count.
 
 
 def layer_name(stack: str, index: int) -> str:
@@ -74,6 +79,11 @@ class Row:
         """This row with another answer. The per-token fields describe the old one, so they stay behind."""
         ids, labels = self.prompt + completion, [IGNORE] * len(self.prompt) + completion
         return replace(self, input_ids=ids, labels=labels, source=source, per_token={})
+
+    def with_per_token(self, name: str, values: Sequence[float]) -> Self:
+        """`values` has one for each target."""
+        at = dict(zip(self.supervised, values, strict=True))
+        return replace(self, per_token={**self.per_token, name: [at.get(i, 0.0) for i in range(len(self.labels))]})
 
     def as_filler(self) -> Self:
         return replace(self, labels=[IGNORE] * len(self.labels), source="filler")
@@ -127,9 +137,13 @@ class Packed:
         """`[targets]`: each target gets its row's value."""
         return to_device(values, self.labels.device, torch.float32)[self.owners]
 
-    def per_token(self, name: str) -> Tensor:
-        """`[targets]`: one of the rows' per-token fields."""
-        values = [row.per_token[name][index] for row in self.rows for index in row.supervised]
+    def per_token(self, name: str, default: float | None = None) -> Tensor:
+        """`[targets]`: one of the rows' per-token fields. The `default` is for rows that lack it."""
+        values = [
+            default if default is not None and name not in row.per_token else row.per_token[name][index]
+            for row in self.rows
+            for index in row.supervised
+        ]
         return to_device(values, self.labels.device, torch.float32)
 
 

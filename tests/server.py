@@ -94,7 +94,10 @@ class Engine:
             values = (settings[name] for name in ("max_new_tokens", "temperature", "stop_token_ids"))
             return {"output_ids": self.sampled(body["input_ids"], *values, 0)}
         rows = self.log_probs(body["input_ids"], body["top_logprobs_num"])
-        return {"meta_info": {"input_top_logprobs": [None, *([[*pair, None] for pair in row[:-1]] for row in rows)]}}
+        told = {"input_token_logprobs": [[None, body["input_ids"][0], None], *([*row[-1], None] for row in rows)]}
+        if body["top_logprobs_num"]:
+            told["input_top_logprobs"] = [None, *([[*pair, None] for pair in row[:-1]] for row in rows)]
+        return {"meta_info": told}
 
     def chat(self, body):
         prompt = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]

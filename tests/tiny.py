@@ -173,3 +173,8 @@ def weights(network):
 
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def trained(trainer, **options):
+    trainer.train(**options)
+    return weights(trainer.model)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.formats import read_example
+from ..data.episodes import TURNS, between_turns, results_of
 from ..data.lengths import cut_middle
 from ..data.teacher_prompt import TeacherPrompt, answer_places, paired_answers
 from ..losses.functional import IGNORE
@@ -43,7 +43,7 @@ class RowAligner:
     students_tokenizer: PreTrainedTokenizerBase
 
     def is_chat(self, row: Row) -> bool:
-        example = read_example(row.columns, self.prompt.encoder.columns, self.prompt.encoder.text_field)
+        example = self.prompt.encoder.read(row.columns)
         return example is None or (example.text is None and example.prompt is None)
 
     def asked(self, row: Row) -> Row:
@@ -79,8 +79,10 @@ class RowAligner:
             return [_Answer(self._plain(row, row.input_ids[: places.start]), places)]
         own = self.prompt.encoded(row.columns)
         if row.source != "dataset":
-            (places,) = answer_places(row.labels)
-            return [_Answer(own.prompt_ids, places)]
+            encoder, stops = self.prompt.encoder, self.aligner.sides[1].stops
+            results = [each for each in results_of(row.columns.get(TURNS, [])) if each]
+            gaps = [between_turns(encoder.tokenizer, each, encoder.defaults.kwargs, stops) for each in results]
+            return [_Answer(*each) for each in zip([own.prompt_ids, *gaps], answer_places(row.labels), strict=True)]
         answers, done = [], 0
         for ours, theirs in paired_answers(row, own):
             turn = own.input_ids[theirs.start : theirs.stop]

@@ -1,7 +1,7 @@
 """`gkd-plus eval`."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import transformers
@@ -11,6 +11,7 @@ from ..report.results import read_run
 from ..report.summary import summary
 from ..setup.metric_checks import check_own_metrics
 from ..setup.options import upgraded
+from ..setup.rollout_options import RewardOptions
 from ..trainers.bridge import Bridge
 from ..trainers.gkd import GKDConfig, GKDTrainer
 from .recipe import Recipe
@@ -84,6 +85,8 @@ def _for_sampling(recipe: Recipe) -> Recipe:
         args.teacher_model_kind = None
     args.eval_generate, args.teacher_cache_dir, args.hidden_weight, args.use_vllm = True, None, 0.0, False
     args.seq_kd, args.distill_weight, args.metric_for_best_model = False, args.distill_weight or 1.0, None
+    for each in fields(RewardOptions):  # Nothing is trained.
+        setattr(args, each.name, each.default)
     return recipe
 
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from ..hints import gold_hint
 
-_ALL, _CAUSAL, _SAMPLING = "gkd sft seq2seq embedding", "gkd sft", "gkd seq2seq"
-_TOKENS = "gkd sft seq2seq"
+_CAUSAL, _SAMPLING, _TOKENS = "gkd distillation sft", "gkd distillation seq2seq", "gkd distillation sft seq2seq"
+_ALL = f"{_TOKENS} embedding"
 # The options that matter most: name, the jobs that have it, and what it does.
 MAIN_OPTIONS = {
     "Models and data": [
         ("model_name_or_path", _ALL, "the student: a hub id or a folder"),
         ("teacher_model_name_or_path", _ALL, "the teacher"),
         ("teacher_model_server_url", _CAUSAL, "the vLLM or SGLang server that runs it, if the job should not"),
-        ("align_tokenizers", "gkd", "allow a teacher with another tokenizer"),
+        ("align_tokenizers", "gkd distillation", "allow a teacher with another tokenizer"),
         ("dataset_name", _ALL, "a JSONL, JSON, CSV or Parquet file, a folder or a hub id"),
         ("dataset_columns", _ALL, 'your own column names, such as \'{"question": "query"}\''),
-        ("max_length", "gkd sft embedding", "the most tokens in a row"),
+        ("max_length", f"{_CAUSAL} embedding", "the most tokens in a row"),
         ("output_dir", _ALL, "where the run is saved"),
     ],
     "What is learned": [
@@ -28,9 +28,11 @@ MAIN_OPTIONS = {
         ("seq_kd", _SAMPLING, "train the rest on the teacher's samples, not on the data's answers"),
         ("beta", _ALL, "0 is forward KL, 1 is reverse KL, and between them is JSD"),
         ("ce_weight", _ALL, "the weight of cross-entropy beside the divergence"),
-        ("max_new_tokens", _TOKENS, "the most tokens in a sample"),
+        ("max_new_tokens", "gkd sft seq2seq", "the most tokens in a sample"),
+        ("max_completion_length", "distillation", "the most tokens in a sample"),
         ("temperature", _SAMPLING, "of sampling"),
         ("teacher_system_prompt", _SAMPLING, "a prompt that only the teacher sees"),
+        ("reward_funcs", _SAMPLING, "with --num_generations, rewards beside the teacher, given like --eval_metrics"),
         ("packing", "sft", "join short rows into long ones"),
     ],
     "Training": [
@@ -71,7 +73,10 @@ _SPELLINGS = {
     "data": "dataset_name",
     "dataset": "dataset_name",
     "evaluation_strategy": "eval_strategy",
-    "reward_funcs": "eval_metrics",
+    "max_new_tokens": "max_completion_length",
+    "distillation_topk": "loss_top_k",
+    "distillation_add_tail": "loss_add_tail",
+    "distillation_alpha": "beta",
     "lambda": "lmbda",
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
@@ -84,9 +89,9 @@ _OF_SEQ2SEQ = ("max_target_length", "encoder_hidden_layer_map", "predict_with_ge
 _DECLARED_IN = {
     "transformers": "training_args.py training_args_seq2seq.py",
     "trl": "trainer/base_config.py trainer/sft_config.py trainer/model_config.py experimental/gkd/gkd_config.py "
-    "scripts/utils.py",
-    "gkd_plus": "setup/options.py setup/teacher_options.py cli/arguments.py trainers/gkd.py trainers/sft.py "
-    "trainers/seq2seq.py trainers/embedding.py",
+    "trainer/distillation_config.py scripts/utils.py",
+    "gkd_plus": "setup/options.py setup/teacher_options.py setup/rollout_options.py cli/arguments.py "
+    "trainers/gkd.py trainers/distillation.py trainers/sft.py trainers/seq2seq.py trainers/embedding.py",
 }
 _FOR_EMBEDDINGS = {"sentence_transformers": "base/training_args.py sentence_transformer/training_args.py"}
 

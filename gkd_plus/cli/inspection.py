@@ -15,6 +15,7 @@ from ..data.collator import RowCollator
 from ..data.prepare import Rows, is_prepared, named_splits, tokenized
 from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
+from ..setup.metric_checks import check_rewards
 from ..setup.plan import Plan
 from ..setup.teacher_plan import TeacherPlan
 from ..teachers.routed import teacher_id
@@ -44,6 +45,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     for message in plan.compatibility.notes:
         print(f"  {printable(message)}")
     recipe.check_metrics(plan, held_out)
+    check_rewards(plan, training)
     splits = {name: _opening(dataset, name) for name, dataset in named_splits(training, held_out)}
     if recipe.job == "sft":
         splits = sft_rows(plan, splits["train"], splits.get("eval"))

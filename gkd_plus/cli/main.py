@@ -14,14 +14,16 @@ from .shipped import copy
 
 _TRAINING = {
     "gkd": "distil a causal language model, on-policy or off",
+    "distillation": "distil on-policy, with the options of TRL's DistillationTrainer",
     "sft": "fine-tune a causal language model, with or without a teacher",
     "seq2seq": "distil or fine-tune an encoder-decoder",
     "embedding": "train or distil an embedding model",
 }
+_TOKEN_JOBS = ("gkd", "distillation", "sft", "seq2seq")
 _ON_RECIPES = {
-    "inspect": ("show what a recipe would train on, without loading weights", ("gkd", "sft", "seq2seq")),
-    "cache": ("store the teacher's outputs for off-policy training", ("gkd", "sft", "seq2seq")),
-    "eval": ("compare a saved student with its base and any teacher", ("gkd", "sft", "seq2seq")),
+    "inspect": ("show what a recipe would train on, without loading weights", _TOKEN_JOBS),
+    "cache": ("store the teacher's outputs for off-policy training", _TOKEN_JOBS),
+    "eval": ("compare a saved student with its base and any teacher", _TOKEN_JOBS),
 }
 # By logger: warnings that libraries give as they are imported, whether or not the run uses them.
 _NOISY = {"DeepSpeed": "Setting accelerator to CPU", "bitsandbytes.backends.cpu.ops": "gemm_4bit_forward"}

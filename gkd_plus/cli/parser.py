@@ -16,7 +16,16 @@ from ..data.files import open_text
 from .help import unknown_option
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_MAY_BE_NULL = ("max_length", "max_prompt_length", "max_target_length", "dtype", "pad_to_multiple_of", "report_to")
+_MAY_BE_NULL = (
+    "max_length",
+    "max_prompt_length",
+    "max_target_length",
+    "max_completion_length",
+    "distillation_is_clip",
+    "dtype",
+    "pad_to_multiple_of",
+    "report_to",
+)
 
 
 class _Loader(yaml.SafeLoader):

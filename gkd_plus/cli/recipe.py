@@ -30,6 +30,7 @@ from .parser import TrlParser
 # Each job's classes, by the start of their names, and its PEFT task.
 JOBS = {
     "gkd": ("GKD", "CAUSAL_LM"),
+    "distillation": ("Distillation", "CAUSAL_LM"),
     "sft": ("SFT", "CAUSAL_LM"),
     "seq2seq": ("Seq2SeqGKD", "SEQ_2_SEQ_LM"),
     "embedding": ("Embedding", "FEATURE_EXTRACTION"),

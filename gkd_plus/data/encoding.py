@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..losses.functional import IGNORE
 from .chat import Chat, Span
+from .episodes import TemplateDefaults
 from .findings import (
     LOST,
     TOOLS,
@@ -77,17 +78,23 @@ class Encoder:
     vocab: int | None = None  # Ids from here on are outside one of the heads.
     student_only: frozenset[int] = frozenset()
     checks: Sequence[TeachersCheck] = ()
+    defaults: TemplateDefaults = TemplateDefaults()
     opening: list[int] = field(init=False, default_factory=list)  # What starts a text that has no template.
 
     @property
     def teachers_columns(self) -> list[str]:
-        return [name for check in self.checks for name in check.columns]
+        return [name for check in self.checks for name in check.columns] + self.defaults.columns
+
+    def read(self, cells: Item) -> Example | None:
+        """None for a blank row."""
+        example = read_example(cells, self.columns, self.text_field)
+        return example and self.defaults.applied(example, cells)
 
     def __call__(self, rows: Sequence[Item], indices: Sequence[int], split: str = "batch") -> list[Encoded]:
         results, waiting, size = [], [], 0
         for row, index in zip(rows, indices, strict=True):
             with naming(row, index, split):
-                example = read_example(row, self.columns, self.text_field)
+                example = self.read(row)
                 draft = Draft([]) if example is None else self.draft(example)
                 size += len("".join(draft.texts).encode())  # This also refuses a lone surrogate.
             waiting.append(_Waiting(row, index, example, draft))

@@ -16,6 +16,7 @@ from ..distributed import note, rank, world_size
 from .collator import RowReader
 from .lazy_batch import Batch
 from .prepare import Rows
+from .repeats import RepeatedSampler, RepeatedStream, Repeats, Spare
 
 
 @dataclass
@@ -26,9 +27,25 @@ class _OwnSlice:
     rank: int
 
     def __call__(self, items: list) -> Batch:
-        own = items[self.rank * self.size : (self.rank + 1) * self.size]
-        rows = self.read([item if self.dataset is None else self.dataset[item] for item in own or items[:1]])
+        own = [
+            item for item in items[self.rank * self.size : (self.rank + 1) * self.size] if not isinstance(item, Spare)
+        ]
+        any_one = items[0].item if isinstance(items[0], Spare) else items[0]
+        rows = self.read([item if self.dataset is None else self.dataset[item] for item in own or [any_one]])
         return Batch.of(rows if own else [row.as_filler() for row in rows], self.read.batches)
+
+
+@dataclass
+class _Indices:
+    """Stands for the data set, so that a rank reads only its own rows."""
+
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int | Spare) -> int | Spare:
+        return index
 
 
 class _EpochSeeded(Sampler):
@@ -49,6 +66,22 @@ class _EpochSeeded(Sampler):
         return iter(self.inner)
 
 
+def _repeats(args: TrainingArguments, batch_size: int, dataset: Rows) -> Repeats | None:
+    samples, updates = getattr(args, "num_generations", 1), getattr(args, "num_iterations", 1)
+    if samples == updates == 1:
+        return None
+    repeats = Repeats(
+        samples, updates, batch_size * world_size() * args.gradient_accumulation_steps, args.dataloader_drop_last
+    )
+    if isinstance(dataset, IterableDataset) and args.dataloader_num_workers > 1:
+        raise ValueError("Workers would mix up the repeated rows of a stream. Set `dataloader_num_workers` to 0 or 1.")
+    if not isinstance(dataset, IterableDataset) and not repeats.count(len(dataset)):
+        raise ValueError(
+            f"`dataloader_drop_last` drops all rows, since they do not fill a step of {repeats.rows}. Turn it off."
+        )
+    return repeats
+
+
 def rank_loader(
     dataset: Rows, read: RowReader, batch_size: int, sampler: Sampler | None, args: TrainingArguments, training: bool
 ) -> DataLoader:
@@ -65,10 +98,17 @@ def rank_loader(
             raise ValueError(message)
         note(message)
     seed = args.seed if args.data_seed is None else args.data_seed
+    items: Rows = dataset if streaming else _Indices(len(dataset))
+    sampler = None if streaming or sampler is None else _EpochSeeded(sampler, seed)
+    if training and (repeats := _repeats(args, batch_size, dataset)):
+        if streaming:
+            items = RepeatedStream(items, repeats)
+        else:
+            sampler = RepeatedSampler(sampler or range(len(dataset)), repeats)
     loader: DataLoader = DataLoader(
-        dataset if streaming else range(len(dataset)),  # type: ignore[arg-type]
+        items,
         batch_size * world_size(),
-        sampler=None if streaming or sampler is None else _EpochSeeded(sampler, seed),
+        sampler=sampler,
         collate_fn=_OwnSlice(read, None if streaming else dataset, batch_size, rank()),
         drop_last=args.dataloader_drop_last,
         num_workers=args.dataloader_num_workers,

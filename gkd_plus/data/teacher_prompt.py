@@ -75,7 +75,7 @@ class TeacherPrompt:
         return replace(answer, labels=labels, columns=row.columns)
 
     def encoded(self, cells: Item) -> Encoded:
-        example = read_example(cells, self.encoder.columns, self.encoder.text_field)
+        example = self.encoder.read(cells)
         if example is None or (example.messages is None and example.prompt is None):
             raise RowError(
                 "the teacher's own prompt or template needs a row with turns or a `prompt`. It cannot be added to "

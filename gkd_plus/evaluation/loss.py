@@ -51,9 +51,8 @@ class LossEvaluation:
         self.has_run, rows = True, list(rows)
         unanswered = [i for i, row in enumerate(rows) if row.source != "filler" and not row.supervised]
         if self.sampler is not None and any_rank(bool(unanswered)):
-            completions = self.sampler.completions([rows[i] for i in unanswered])
-            for i, completion in zip(unanswered, completions, strict=True):
-                rows[i] = rows[i].completed(completion, "student")
+            for i, row in zip(unanswered, self.sampler.answered([rows[i] for i in unanswered]), strict=True):
+                rows[i] = row
         with together():
             self.step.teacher.expect([row for row in rows if row.source != "filler"])
         return rows

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from transformers import PreTrainedModel
-
 from ..generation.sampling import Ids, Sampling, Writer, derived_seed
-from ..generation.student import StudentWriter
+from ..generation.student import Snapshot, StudentWriter
+from ..rollouts.tools import ToolUse
 from ..types import Row
 
 
@@ -19,15 +18,23 @@ class EvaluationSampler:
     teacher: Writer | None
     sampling: Sampling
     seed: int
+    tools: ToolUse | None = None
 
     @cached_property
-    def snapshot(self) -> PreTrainedModel:
+    def frozen(self) -> Snapshot:
         """The student is gathered at most once an evaluation."""
-        return self.student.snapshot()
+        return self.student.frozen()
 
-    def completions(self, rows: Sequence[Row], source: str = "student") -> Ids:
-        seed = derived_seed("eval", self.seed, repr([row.prompt for row in rows]))
-        if source == "student":
-            return self.student.completions(rows, self.sampling, seed, self.snapshot)
+    def _seed(self, rows: Sequence[Row]) -> int:
+        return derived_seed("eval", self.seed, repr([row.prompt for row in rows]))
+
+    def answered(self, rows: Sequence[Row]) -> list[Row]:
+        """By the student."""
+        if self.tools is not None:
+            return self.tools.answered(self.frozen, rows, self.sampling, self._seed(rows))
+        completions = self.frozen.completions(rows, self.sampling, self._seed(rows))
+        return [row.completed(ids, "student") for row, ids in zip(rows, completions, strict=True)]
+
+    def teachers_completions(self, rows: Sequence[Row]) -> Ids:
         assert self.teacher is not None
-        return self.teacher.completions(rows, self.sampling, seed)
+        return self.teacher.completions(rows, self.sampling, self._seed(rows))

@@ -14,7 +14,7 @@ from ..losses.single_pass import single_pass_loss
 from ..report.stored import Stored, write_samples
 from ..step import Step
 from ..types import FILLER, LOGITS, Packed, Row, Scores, Stats, count_targets
-from .metrics import Metric, Sample
+from .metrics import Metric, Sample, sample_of
 from .sampler import EvaluationSampler
 from .text import behaviour, reference_scores
 
@@ -57,12 +57,16 @@ class SampleEvaluation:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def add(self, rows: Sequence[Row]) -> None:
-        completions = self._teachers(rows) if self.source == "teacher" else self.sampler.completions(rows)
-        references, divergences = self._references(rows), self._divergences(rows, completions)
+        if self.source == "teacher":
+            answered = [row.completed(ids, "teacher") for row, ids in zip(rows, self._teachers(rows), strict=True)]
+        else:
+            answered = self.sampler.answered(rows)
+        references, divergences = self._references(rows), self._divergences(answered)
         samples = [
-            Sample(self.question_of(row), self._text(ids), ids, reference, row.columns)
-            for row, ids, reference in zip(rows, completions, references, strict=True)
+            sample_of(row, self.question_of(row), reference, self.tokenizer)
+            for row, reference in zip(answered, references, strict=True)
         ]
+        completions = [each.ids for each in samples]
         with together():  # A user's function may raise on one rank alone.
             records = [self._record(*each) for each in zip(rows, samples, self._scores(samples), strict=True)]
         asked = [replace(row, collated=None) for row in rows]  # A collator's whole batch need not travel.
@@ -79,7 +83,7 @@ class SampleEvaluation:
         known = self.teacher_samples
         missing = [row for row in rows if _key(row) not in known]
         if any_rank(bool(missing)):
-            written = self.sampler.completions(missing, "teacher")
+            written = self.sampler.teachers_completions(missing)
             known.update(gathered(list(zip(map(_key, missing), written, strict=True))))
         return [known[_key(row)] for row in rows]
 
@@ -95,8 +99,9 @@ class SampleEvaluation:
         scores = [behaviour(each.ids, self.sampler.sampling.stop_ids) for each in samples]
         for own, each in zip(scores, samples, strict=True):
             own |= {} if each.reference is None else reference_scores(each.completion, each.reference)
+        extras = {"environments": self.sampler.tools.environments} if self.sampler.tools else {}
         for metric in self.metrics if samples else ():
-            for own, value in zip(scores, metric.scores(samples), strict=True):
+            for own, value in zip(scores, metric.scores(samples, extras), strict=True):
                 own.pop(metric.name, None)  # A user's function may have the name of a usual measure.
                 own |= {} if value is None else {metric.name: value}
         return scores
@@ -112,10 +117,9 @@ class SampleEvaluation:
         return [after[len(before) :] for before, after in zip(texts, texts[1:], strict=False)]
 
     @torch.no_grad()
-    def _divergences(self, rows: Sequence[Row], completions: list[list[int]]) -> list[list[float] | None]:
+    def _divergences(self, sampled: list[Row]) -> list[list[float] | None]:
         if self.judge is None:
-            return [None] * len(rows)
-        sampled = [row.completed(ids, "student") for row, ids in zip(rows, completions, strict=True)]
+            return [None] * len(sampled)
         with together():
             self.judge.teacher.expect(sampled)
         term = _EachTokensDivergence(self.divergence)

@@ -20,6 +20,7 @@ from ..models.replica import inference
 from ..models.tying import without_peft
 from ..types import Row
 from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
+from .picking import FILTERS, Picker
 
 Ids = list[list[int]]
 OwnSampler = Callable[..., tuple[Tensor, Tensor, Tensor]]  # As TRL's `generate_on_policy_outputs`.
@@ -33,9 +34,9 @@ _PLAIN = {
     "use_cache",
     "forced_bos_token_id",
     "transformers_version",
+    *FILTERS,
 }
-_BLIND_TO_PADDING = {"top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "repetition_penalty"}
-_BLIND_TO_PADDING |= {"min_new_tokens", "suppress_tokens", "bos_token_id"}
+_BLIND_TO_PADDING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "min_new_tokens", "suppress_tokens", "bos_token_id"}
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,7 @@ class Sampling:
     @property
     def extra_settings(self) -> list[str]:
         """The names of the settings that go beyond the fast loop."""
-        neutral = {"top_k": 0, "top_p": 1.0}
-        settings = self.config.to_diff_dict().items()
-        return [name for name, value in settings if name not in _PLAIN and neutral.get(name) != value]
+        return [name for name in self.config.to_diff_dict() if name not in _PLAIN]
 
     def at_temperature(self, temperature: float) -> "Sampling":
         config = copy.deepcopy(self.config)
@@ -129,30 +128,26 @@ def _for_generate(model: PreTrainedModel, rows: list[int], prompts: Ids, samplin
     return [batch for _, group in alike for batch in _in_batches(list(group), sampling.batch_size)]
 
 
-def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
-    # Broken weights must reach the loss, which names the step on every rank, and not crash this rank here.
-    logits = sampling.restrict(logits.float().nan_to_num(0.0))
-    if not sampling.config.do_sample:
-        return logits.argmax(-1)
-    probs = ((logits - logits.amax(-1, keepdim=True)) / (sampling.config.temperature or 1.0)).softmax(-1)
-    if not probs.is_cpu:
-        return torch.multinomial(probs, 1, generator=generator)[:, 0]
-    # On a CPU `multinomial` draws one number for every token in the vocabulary. This draws one a row.
-    total = probs.cumsum(-1, dtype=torch.float64)
-    point = (1 - torch.rand(len(probs), 1, generator=generator, dtype=torch.float64)) * total[:, -1:]
-    return torch.searchsorted(total, point)[:, 0]
-
-
 def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
     batch: CausalDecoding | Seq2SeqDecoding
+    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    distinct = [list(prompt) for prompt in places]  # The samples of one prompt share its computation.
     if model.config.is_encoder_decoder:
-        batch = Seq2SeqDecoding(model, prompts, sampling.device)
+        batch, seen = (
+            Seq2SeqDecoding(model, distinct, sampling.device),
+            [[model.config.decoder_start_token_id]] * len(prompts),
+        )
     else:  # Sharded ranks must make the same number of calls, and may not all have a common prefix.
-        batch = CausalDecoding(model, prompts, sampling.device, share_prefix=not synced)
-    generator = torch.Generator(batch.logits.device).manual_seed(seed)
+        batch, seen = CausalDecoding(model, distinct, sampling.device, share_prefix=not synced), prompts
+    logits = batch.logits
+    if len(distinct) < len(prompts):
+        copies = torch.tensor([places[tuple(prompt)] for prompt in prompts], device=logits.device)
+        batch.keep(copies)
+        logits = logits[copies]
+    pick = Picker(sampling.config, sampling.restrict, seen, logits, seed)
     completions: Ids = [[] for _ in prompts]
     active, stop_ids = list(range(len(prompts))), sampling.stop_ids
-    tokens = _pick(batch.logits, sampling, generator)
+    tokens = pick(logits)
     if sampling.config.forced_bos_token_id is not None:
         tokens.fill_(sampling.config.forced_bos_token_id)
     while True:
@@ -167,9 +162,10 @@ def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int,
         if max(1, len(going)) < len(tokens):
             kept = torch.tensor(going or [0], device=tokens.device)
             batch.keep(kept)
+            pick.keep(kept)
             tokens = tokens[kept]
         batch.step(tokens, idle=not going)
-        tokens = _pick(batch.logits, sampling, generator)
+        tokens = pick(batch.logits, last=tokens)
 
 
 def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from accelerate import Accelerator
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from ..distributed import is_sharded
 from ..models.replica import replica
 from ..types import Row
-from .sampling import Ids, Sampling, sample
+from .sampling import Ids, Sampling, Writer, sample
 
 
 @dataclass
@@ -31,9 +32,24 @@ class StudentWriter:
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             return replica(self.model, linear_dtype=dtype)
 
-    def completions(
-        self, rows: Sequence[Row], sampling: Sampling, seed: int, snapshot: PreTrainedModel | None = None
-    ) -> Ids:
-        model = self.snapshot() if snapshot is None else snapshot
+    def frozen(self) -> "Snapshot":
+        """For several calls between two updates."""
+        return Snapshot(self.snapshot(), self.accelerator)
+
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
+        return self.frozen().completions(rows, sampling, seed)
+
+
+@dataclass
+class Snapshot:
+    model: PreTrainedModel
+    accelerator: Accelerator
+
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         with self.accelerator.autocast():
-            return sample(model, [row.prompt for row in rows], sampling, seed)
+            return sample(self.model, [row.prompt for row in rows], sampling, seed)
+
+
+class ChangingWriter(Writer, Protocol):
+    def frozen(self) -> Writer:
+        """It writes as the model does now. All ranks must call this."""

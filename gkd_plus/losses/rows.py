@@ -27,6 +27,10 @@ class Squash:
         logits = raw if self.scale == 1 else raw * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
+    def at_temperature(self, temperature: float) -> "Squash":
+        """The same, and then divided by `temperature`."""
+        return Squash(self.scale / temperature, self.softcap and self.softcap / temperature)
+
 
 @dataclass(frozen=True)
 class RowLoss:
@@ -43,6 +47,20 @@ def even_blocks(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
+def widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _few(logits: Tensor) -> int:
+    return max(1, (_CPU_ELEMENTS if logits.is_cpu else _GPU_ELEMENTS) // logits.shape[1])
+
+
+def labels_log_probs(raw: Tensor, squash: Squash, labels: Tensor) -> Tensor:
+    """`[rows]`"""
+    parts = zip(raw.split(_few(raw)), labels.split(_few(raw)), strict=True)
+    return torch.cat([squash(widened(part)).log_softmax(-1).gather(1, own[:, None])[:, 0] for part, own in parts])
+
+
 def torch_rows(
     loss: RowLoss, student: Tensor, teacher: Target | None, labels: Tensor | None, ce_weights: Tensor | None
 ) -> Tensor:
@@ -50,7 +68,7 @@ def torch_rows(
 
     `labels` and `ce_weights` are `[rows]`, or both None for no cross-entropy and no accuracy.
     """
-    step = max(1, (_CPU_ELEMENTS if student.is_cpu else _GPU_ELEMENTS) // student.shape[1])
+    step = _few(student)
     stats = student.new_zeros(len(student), len(STATS), dtype=torch.promote_types(student.dtype, torch.float32))
     for rows in teacher.pooling.blocks(step) if isinstance(teacher, PooledLogits) else even_blocks(len(student), step):
         ce = [None if x is None else x[rows] for x in (labels, ce_weights)]

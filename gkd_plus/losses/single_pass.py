@@ -1,8 +1,8 @@
 """The single-pass head loss: project a block of tokens, and take its gradient while its logits exist."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from .divergences import Divergence
 from .kernel_choice import choose_rows
 from .pooled import PooledLogits, Pooling
 from .products import add_product, project, project_back
-from .rows import STATS, RowLoss, Squash, Target, even_blocks
+from .rows import STATS, RowLoss, Squash, Target, even_blocks, labels_log_probs, widened
 from .top_k import TopK
 
 _CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
@@ -97,6 +97,9 @@ class Pooled:
 
 Targets = Projection | TopK | Pooled | ByTeacher  # What a teacher says about the next tokens.
 
+# The weights of a block's cross-entropies, from its place among the targets and its labels' log-probabilities.
+Weigher = Callable[[slice, Tensor], Tensor]
+
 
 def single_pass_loss(
     student: Projection,
@@ -119,7 +122,30 @@ def single_pass_loss(
         raise ValueError("The top k cannot be softened, since the rest is not known. Set `distill_temperature` to 1.")
     if torch.is_grad_enabled():
         loss = replace(loss, gradient_scale=1.0)
-    return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights)
+    vocab = teacher.vocab if teacher else student.vocab
+    return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights, vocab)
+
+
+def weighted_log_probs(student: Projection, vocab: int, labels: Tensor, weigher: Weigher) -> tuple[Tensor, Tensor]:
+    """As `single_pass_loss` with no teacher, over the first `vocab` columns. No gradient passes through the weights."""
+    loss = RowLoss(Divergence(), 0.0, student.squash, gradient_scale=1.0 if torch.is_grad_enabled() else None)
+    return _SinglePass.apply(student.hidden, student.weight, student.bias, None, loss, labels, weigher, vocab)
+
+
+@torch.no_grad()
+def log_prob_blocks(logits: Projection, vocab: int) -> Iterator[tuple[slice, Tensor]]:
+    """A few tokens' log-probabilities at a time, over the first `vocab` columns."""
+    logits = logits.prepared(vocab)
+    size = max(1, _block_size([logits]) // 4)  # They are widened to fp32, and copied.
+    buffer = logits.hidden.new_empty(size, logits.vocab)
+    for rows in even_blocks(len(logits.hidden), size):
+        with _without_autocast(buffer.device):
+            block = logits.squash(widened(logits.raw_logits(rows, buffer))).log_softmax(-1)
+        yield rows, block
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if _autocasts(device) else nullcontext()
 
 
 def _for_each_teacher(
@@ -176,10 +202,11 @@ class _SinglePass(torch.autograd.Function):
         teacher: Projection | TopK | Pooled | None,
         loss: RowLoss,
         labels: Tensor | None,
-        ce_weights: Tensor | None,
+        weights: Tensor | Weigher | None,
+        vocab: int,
     ) -> tuple[Tensor, Tensor]:
         student = Projection(hidden, weight, bias)
-        vocab = min(student.vocab, teacher.vocab) if teacher else student.vocab
+        vocab = min(student.vocab, vocab)
         student = student.prepared(vocab)
         if isinstance(teacher, Projection | Pooled):
             teacher = teacher.prepared(vocab)
@@ -191,13 +218,16 @@ class _SinglePass(torch.autograd.Function):
         grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]  # type: ignore[arg-type]
         buffer = student.hidden.new_empty(0, vocab)
         stats = hidden.new_empty(len(hidden), len(STATS), dtype=wide)
+        ce_weights = stats.new_empty(len(hidden)) if callable(weights) else weights
 
-        with torch.autocast(hidden.device.type, enabled=False) if _autocasts(hidden.device) else nullcontext():
+        with _without_autocast(hidden.device):
             for rows, target in _blocks(student, teacher):
                 if len(buffer) < (size := len(student.hidden[rows])):
                     buffer = buffer.new_empty(size, vocab)
                 block = student.raw_logits(rows, buffer)
                 row_part = choose_rows(loss, block, target if isinstance(target, Tensor) else None, labels is not None)
+                if callable(weights) and labels is not None and ce_weights is not None:
+                    ce_weights[rows] = weights(rows, labels_log_probs(block, loss.student_squash, labels[rows]))
                 ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
                 stats[rows] = row_part(loss, block, target, *ce)  # `block` now holds the gradient.
                 if grads[0] is not None and student.weight is None:
@@ -220,4 +250,4 @@ class _SinglePass(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads = [None if grad is None else grad * (outer / ctx.lift) for grad in ctx.saved_tensors]
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 from ..distributed import rank
 from ..generation.sampling import Sampling, Writer, derived_seed
+from ..generation.student import ChangingWriter
 from ..types import Row, Source
+from .tools import ToolUse
 
 
 def choose_source(seed: int, step: int, micro_batch: int, lmbda: float, seq_kd: bool) -> Source:
@@ -23,12 +25,13 @@ def choose_source(seed: int, step: int, micro_batch: int, lmbda: float, seq_kd: 
 class SampledRollout:
     """Each micro-batch has one source. Each model samples once, for all of its micro-batches together."""
 
-    student: Writer
+    student: ChangingWriter
     teacher: Writer | None
     sampling: Sampling
     lmbda: float = 1.0
     seq_kd: bool = False
     seed: int = 0
+    tools: ToolUse | None = None
 
     def rows(self, batches: Sequence[list[Row]], step: int) -> list[list[Row]]:
         sources = [choose_source(self.seed, step, i, self.lmbda, self.seq_kd) for i in range(len(batches))]
@@ -44,7 +47,13 @@ class SampledRollout:
             # A rank that has only fillers still takes part, because a sharded model needs it.
             chosen = [i for i, rows in enumerate(batches) if sources[i] == source and rows[0].source != "filler"]
             rows = [row for i in chosen for row in batches[i]]
-            completions = iter(writer.completions(rows, self.sampling, derived_seed(source, self.seed, step, rank())))
+            answered = iter(self._answered(writer, rows, source, derived_seed(source, self.seed, step, rank())))
             for i in chosen:
-                result[i] = [row.completed(next(completions), source) for row in batches[i]]
+                result[i] = [next(answered) for _ in batches[i]]
         return result
+
+    def _answered(self, writer: Writer, rows: list[Row], source: Source, seed: int) -> list[Row]:
+        if self.tools is not None and source == "student":
+            return self.tools.answered(self.student.frozen(), rows, self.sampling, seed)
+        completions = writer.completions(rows, self.sampling, seed)
+        return [row.completed(ids, source) for row, ids in zip(rows, completions, strict=True)]

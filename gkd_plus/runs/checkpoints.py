@@ -1,4 +1,4 @@
-"""Checkpoints that survive a kill. They are Trainer's own, plus any projections and averaged teacher."""
+"""Checkpoints that survive a kill. They are Trainer's own, plus any projections, averaged teacher and rollout."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -45,10 +45,10 @@ class SafeCheckpoints(Trainer):
     def _teacher_settings(self) -> dict[str, str]:
         return {}
 
-    def _save_teacher(self, checkpoint: Path) -> None:
+    def _save_parts(self, checkpoint: Path) -> None:
         pass
 
-    def _load_teacher(self, checkpoint: Path) -> None:
+    def _load_parts(self, checkpoint: Path) -> None:
         pass
 
     def _mark_start_of_step(self) -> None:
@@ -127,7 +127,7 @@ class SafeCheckpoints(Trainer):
         with completed_for_deepspeed(checkpoint) if apart and checkpoint else nullcontext():
             prepared = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
         if checkpoint is not None:
-            self._load_teacher(checkpoint)
+            self._load_parts(checkpoint)
         step = None if checkpoint is None else finished_step(checkpoint)
         self._finished_already = step is not None and step >= max_steps
         if self._finished_already:
@@ -166,7 +166,7 @@ class SafeCheckpoints(Trainer):
                     write_record(folder, self._run_settings)
             reshard(self.model)
             save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
-            self._save_teacher(folder)
+            self._save_parts(folder)
             super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:

@@ -10,7 +10,6 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from .client import Client, ServerError
 from .scoring import HiddenStates, LogProbs, SglangLogProbs, VllmLogProbs
 
-USUAL_K = 20  # The most that vLLM gives unless it is started with `--max-logprobs`.
 _FIRST_PATIENCE = 20  # Seconds. A mistyped address should not cost the whole timeout.
 _PROBE = [3, 4, 5, 6], [2, 3]
 
@@ -25,7 +24,9 @@ class Server:
         return isinstance(self.scorer, HiddenStates)
 
     def __str__(self) -> str:
-        gives = f"its top {self.scorer.k}" if isinstance(self.scorer, LogProbs) else "exact hidden states"
+        gives = "exact hidden states"
+        if isinstance(self.scorer, LogProbs):
+            gives = f"its top {self.scorer.k}" if self.scorer.k else "the log-probability of each given token"
         return f"{self.scorer.client.url}, which gives {gives}"
 
 
@@ -35,7 +36,7 @@ def connect(
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase | None,
     dtype: torch.dtype,
-    k: int | None,
+    k: int,
 ) -> Server:
     """The server's own kind decides between hidden states and the top k."""
     card = _card(client, name)
@@ -47,7 +48,7 @@ def connect(
     if not is_sglang and _pools(states):
         return Server(states, context)
     kind = SglangLogProbs if is_sglang else VllmLogProbs
-    log_probs = kind(client, card["id"], min(k or USUAL_K, text.vocab_size), text.vocab_size)
+    log_probs = kind(client, card["id"], min(k, text.vocab_size), text.vocab_size)
     try:
         log_probs.score(*_PROBE)
     except ServerError as error:

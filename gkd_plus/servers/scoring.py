@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..generation.picking import filters_of
 from ..generation.sampling import Sampling
 from .client import Client
 
@@ -51,7 +52,10 @@ class HiddenStates:
 
 @dataclass(frozen=True)
 class LogProbs(ABC):
-    """A server that generates. Of a given sequence, it tells only the k likeliest tokens at each position."""
+    """A server that generates. Of a given sequence, it tells only the k likeliest tokens at each position.
+
+    With a `k` of 0 it is asked only about each token of the sequence itself.
+    """
 
     client: Client
     model: str
@@ -64,12 +68,14 @@ class LogProbs(ABC):
         tokens = tokens[: targets[-1] + 1]
         reply = self.client.request(self.path, self._scoring(tokens))
         with self.client.reading(self.path):
-            ranked = self._ranked(reply.json(), len(tokens), targets)
+            ranked, count = self._ranked(reply.json(), len(tokens), targets), self.k or 1
+            if not self.k:
+                ranked = [[x for x in each if x[1] == tokens[at]] for at, each in zip(targets, ranked, strict=True)]
             if not all(math.isfinite(value) for each in ranked for value, _ in each):
                 raise ValueError("its numbers are not finite")
-            tops = [sorted(each, reverse=True)[: self.k] for each in ranked]
-            if any(len({token for _, token in top}) != self.k for top in tops):
-                raise ValueError(f"it has fewer than {self.k} tokens for a position")
+            tops = [sorted(each, reverse=True)[:count] for each in ranked]
+            if any(len({token for _, token in top}) != count for top in tops):
+                raise ValueError(f"it has fewer than {count} tokens for a position")
             log_probs = torch.tensor([[value for value, _ in top] for top in tops], dtype=torch.float32)
             ids = torch.tensor([[token for _, token in top] for top in tops], dtype=torch.long)
             if (log_probs.logsumexp(-1) > 0.05).any():
@@ -81,7 +87,8 @@ class LogProbs(ABC):
         if unknown := sampling.extra_settings:
             raise ValueError(f"`generation_config` sets {unknown}, which a teacher's server is not given. Unset it.")
         # Whatever a request leaves out, a server takes from the model's own defaults.
-        settings: dict[str, Any] = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+        settings: dict[str, Any] = filters_of(sampling.config)
+        settings["top_k"] = settings["top_k"] or -1
         settings["temperature"] = (sampling.config.temperature or 1.0) if sampling.config.do_sample else 0.0
         settings["stop_token_ids"] = sorted(sampling.stop_ids)
         reply = self.client.request(self.path, self._sampling(prompt, settings, sampling.room(prompt), seed % 2**31))
@@ -147,7 +154,10 @@ class SglangLogProbs(LogProbs):
         return {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, **scores}
 
     def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]:
-        entries = _of_length(reply["meta_info"]["input_top_logprobs"], length)
+        told = reply["meta_info"]
+        entries = _of_length(
+            told["input_top_logprobs"] if self.k else [[x] for x in told["input_token_logprobs"]], length
+        )
         return [[(value, token) for value, token, *_ in entries[target]] for target in targets]
 
     def _sampling(self, prompt: list[int], settings: dict[str, Any], room: int, seed: int) -> dict[str, Any]:

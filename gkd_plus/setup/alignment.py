@@ -6,7 +6,7 @@ from ..alignment.aligner import Aligner
 from ..alignment.translation import Voice
 from ..alignment.vocabulary import Vocabulary
 from ..data.encoding import Encoded
-from ..data.formats import Item, read_example
+from ..data.formats import Item
 from ..data.teacher_prompt import TeacherPrompt
 from ..teachers.compatibility import ModelInfo
 from ..teachers.routed import teacher_id
@@ -37,6 +37,6 @@ class OwnTemplateCheck:
         if self.id is not None and teacher_id(cells, self.ids) != self.id:
             return set()
         prompt = self.prompt
-        example = read_example(cells, prompt.encoder.columns, prompt.encoder.text_field)
+        example = prompt.encoder.read(cells)
         is_plain_text = example is not None and example.text is not None and not (prompt.system or prompt.template)
         return set() if is_plain_text else prompt(cells, encoded)

@@ -6,8 +6,9 @@ from itertools import islice
 
 from ..data.prepare import Rows, named_splits, own_cells
 from ..distributed import note
-from ..evaluation.metrics import OwnMetric
-from ..evaluation.text import final_number
+from ..evaluation.metrics import Metric, OwnMetric
+from ..evaluation.rewards import EXTRAS
+from ..evaluation.text import COMPARISONS, final_number
 from ..report.results import BEHAVIOUR, TEXT_METRICS
 from ..types import Row
 from .plan import Plan
@@ -17,11 +18,24 @@ _LOWER_IS_BETTER = ("divergence", "cross_entropy", "sample_divergence", "sample_
 
 def check_own_metrics(plan: Plan, held_out: Rows) -> None:
     """That the evaluation rows have the columns that each of the user's functions takes."""
-    own = [metric for metric in plan.metrics if isinstance(metric, OwnMetric)]
-    for _, dataset in named_splits(None, held_out) if own else ():
+    _check_columns(plan.metrics, held_out, ["environments"] if plan.toolbox else [])
+
+
+def check_rewards(plan: Plan, training: Rows) -> None:
+    """That the training rows have what the reward functions need."""
+    _check_columns(plan.rewards, training, [name for name in EXTRAS if name != "environments" or plan.toolbox])
+    compared = [each.name for each in plan.rewards if each.name in COMPARISONS and not isinstance(each, OwnMetric)]
+    rows = (Row([], [], columns=own_cells(item)) for item in islice(training or (), 1000))
+    if compared and training is not None and not any(map(plan.answer_of, rows)):
+        raise ValueError(f"The reward `{compared[0]}` compares a sample with its row's answer. Give the rows answers.")
+
+
+def _check_columns(functions: list[Metric], splits: Rows, extras: list[str]) -> None:
+    own = [each for each in functions if isinstance(each, OwnMetric)]
+    for _, dataset in named_splits(None, splits) if own else ():
         columns = {name for item in islice(dataset, 100) for name in own_cells(item)}
-        for metric in own:
-            metric.refuse_unless_callable_with(columns)
+        for each in own:
+            each.refuse_unless_callable_with([*columns, *extras])
 
 
 def check_best_metric(plan: Plan, held_out: Rows, others: Iterable[str] = ()) -> None:

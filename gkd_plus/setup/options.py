@@ -8,11 +8,12 @@ from transformers import TrainingArguments
 
 from ..data.formats import COLUMNS
 from ..distributed import note
-from ..evaluation.metrics import NamedFunction
 from ..hints import gold_hint
 from ..losses.divergences import Divergence
 from ..losses.features import HIDDEN_LOSSES
+from ..own_code import named
 from .option_checks import check_choice, check_range, option
+from .rollout_options import FilterOptions, RewardOptions, ToolOptions
 from .teacher_options import TeacherKindOptions, TeacherPromptOptions
 
 T = TypeVar("T")
@@ -151,12 +152,17 @@ class TokenOptions(TeacherKindOptions, HiddenOptions, TeacherNameOptions, Diverg
         check_range(self, "ce_weight", 0)
         check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
         checked_columns(self.dataset_columns)
-        if not (self.distill_weight or self.ce_weight or self.hidden_weight):
+        if not isinstance(self, RewardOptions):  # Its trainer may yet be given rewards.
+            self.refuse_to_learn_nothing()
+
+    def refuse_to_learn_nothing(self) -> None:
+        rewarded = isinstance(self, RewardOptions) and self.reward_funcs and self.policy_weight
+        if not (self.distill_weight or self.ce_weight or self.hidden_weight or rewarded):
             raise ValueError("`distill_weight`, `ce_weight` and `hidden_weight` are all 0. Raise at least one.")
 
 
 @dataclass(kw_only=True)
-class GenerationOptions(TeacherPromptOptions):
+class GenerationOptions(ToolOptions, RewardOptions, FilterOptions, TeacherPromptOptions):
     """For the trainers that generate."""
 
     lmbda: float = option(0.5, "The share of micro-batches that train on the student's own samples.")
@@ -175,14 +181,21 @@ class GenerationOptions(TeacherPromptOptions):
     eval_metrics: list[str] | None = option(None, EVAL_METRICS)
     eval_temperature: float = option(0.0, "Sampling temperature in evaluation. 0 is greedy.")
 
+    def own_generation_settings(self) -> dict[str, Any]:
+        """For the `GenerationConfig`, beside what these options set."""
+        return {}
+
+    def check_own_code(self) -> None:
+        """Of the options that a trainer's arguments may also set."""
+        self._check_rewards()
+        self._check_tools()
+
     def _check_generation_options(self) -> None:
         self._check_teacher_prompt()
+        self._check_filters()
+        self.check_own_code()
         if self.eval_metrics:
-            given: Any = self.eval_metrics if isinstance(self.eval_metrics, list | tuple) else [self.eval_metrics]
-            self.eval_metrics = [
-                NamedFunction.of(each, i) if callable(each) else each for i, each in enumerate(given, 1)
-            ]
-            self.eval_generate = True
+            self.eval_metrics, self.eval_generate = named(self.eval_metrics, "metric"), True
         check_range(self, "lmbda", 0, 1)
         for name in ("temperature", "eval_temperature"):
             check_range(self, name, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from accelerate import Accelerator
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from ..models.scoring import Scorer
 from ..models.tying import without_peft
 from ..rollouts.dataset import DatasetRollout
 from ..rollouts.sampled import SampledRollout
+from ..rollouts.tools import ToolUse
 from ..step import Step, Window
 from ..stopwatch import Stopwatch
 from ..tally import Tally
@@ -26,11 +28,13 @@ from ..teachers.local import LocalTeacher
 from ..terms.divergence import DivergenceTerm
 from ..terms.hidden import HiddenTerm, hidden_terms
 from ..terms.router import RouterTerm
+from ..terms.sampled_tokens import SampledTokensTerm
 from ..terms.whole_logits import WholeLogitsTerm
 from ..types import COMPLETIONS, Teacher, Term
 from .layouts import choose_layout, padded_layout
 from .models import ready_student
 from .plan import Plan
+from .rollouts import SampleLearning, add_sample_learning
 from .sampling import sampling_of
 from .teachers import build_teacher, combined
 
@@ -45,6 +49,7 @@ class Schedule:
     generation_config: GenerationConfig | None = None
     own_sampler: OwnSampler | None = None  # A subclass's `generate_on_policy_outputs`.
     own_loss: Callable[..., Tensor] | None = None  # A subclass's `generalized_jsd_loss`.
+    divergence_scale: float = 1.0
 
 
 @dataclass
@@ -58,6 +63,7 @@ class Parts:
     hidden: list[HiddenTerm]
     student_writer: StudentWriter
     sampled: SampledRollout | None  # None in a trainer that never samples.
+    learning: SampleLearning | None = None
     own_loss: WholeLogitsTerm | None = None
     teacher_samples: dict[str, list[int]] = field(default_factory=dict)  # Kept between evaluations.
 
@@ -70,12 +76,14 @@ class Parts:
     @property
     def writing_teacher(self) -> Writer | None:
         teacher = self.step.teacher
+        if self.plan.toolbox is not None:  # It would answer without the tools.
+            return None
         return teacher if COMPLETIONS in teacher.provides and isinstance(teacher, Writer) else None
 
     def follow(self, schedule: Schedule) -> None:
         """Bring the built parts up to date with the trainer and its config."""
         args, term = self.plan.args, self.divergence
-        term.divergence = args.divergence_spec(schedule.beta)
+        term.divergence, term.scale = args.divergence_spec(schedule.beta), schedule.divergence_scale
         if self.plan.has_teacher:
             term.distill_weight, term.ce_weight = args.distill_weight, args.ce_weight
         else:
@@ -89,6 +97,16 @@ class Parts:
             self.sampled.teacher = self.writing_teacher
             config, custom = schedule.generation_config, schedule.own_sampler
             self.sampled.sampling = replace(self.sampled.sampling, config=config, custom=custom)
+        if self.learning is not None:
+            self._follow_for_samples(self.learning.term)
+
+    def _follow_for_samples(self, term: SampledTokensTerm) -> None:
+        args, config = self.plan.args, self.sampling.config
+        term.temperature = (config.do_sample and config.temperature) or 1.0
+        term.policy_weight = args.policy_weight if self.plan.rewards else 0.0
+        if self.plan.samples_tokens:
+            term.distill_weight, self.divergence.distill_weight = args.distill_weight, 0.0
+        self.divergence.may_rest = bool(term.policy_weight or term.distill_weight)
 
     def _use_own_loss(self, function: Callable[..., Tensor], beta: float) -> None:
         """It takes the place of the divergence, which is then only logged."""
@@ -116,10 +134,15 @@ class Parts:
             return None
         sampling = self.sampling.at_temperature(self.plan.generation.eval_temperature)
         teacher = self.sampled.teacher if self.plan.scores_any_row else None
-        return EvaluationSampler(self.student_writer, teacher, sampling, self.plan.args.seed)
+        tools = self.sampled.tools and replace(self.sampled.tools, log=lambda name, total, count: None)
+        return EvaluationSampler(self.student_writer, teacher, sampling, self.plan.args.seed, tools)
 
     def loss_evaluation(self, sampler: EvaluationSampler | None) -> LossEvaluation:
-        return LossEvaluation(self.step, sampler if self.plan.scores_any_row else None)
+        step = self.step
+        if self.learning is not None:  # Its term holds only for rollouts. The divergence takes its place.
+            plain = replace(self.divergence, distill_weight=self.plan.args.distill_weight, may_rest=False)
+            step = step.apart([plain if t is self.divergence else t for t in step.terms if t is not self.learning.term])
+        return LossEvaluation(step, sampler if self.plan.scores_any_row else None)
 
     def sample_evaluation(self, sampler: EvaluationSampler, source: str = "student") -> SampleEvaluation:
         judge = self.step if self.plan.scores_any_row and source == "student" else None
@@ -127,6 +150,16 @@ class Parts:
         task = self.plan.metrics, self.plan.question_of, self.plan.answer_of
         known = {} if self.plan.teacher_changes else self.teacher_samples
         return SampleEvaluation(sampler, source, tokenizer, judge, divergence, known, *task)
+
+    def save(self, checkpoint: Path, steps_done: int, write: bool) -> None:
+        self.step.teacher.save(checkpoint, write)
+        if self.learning is not None and self.learning.reuse is not None:
+            self.learning.reuse.save(checkpoint, steps_done, write)
+
+    def load(self, checkpoint: Path) -> None:
+        self.step.teacher.load(checkpoint)
+        if self.learning is not None and self.learning.reuse is not None:
+            self.learning.reuse.load(checkpoint)
 
     def log_samples(self, window: Window) -> None:
         """How the samples that the student trains on behave, which is where a collapse shows first."""
@@ -164,7 +197,14 @@ def build_parts(
     if generation is not None:
         sampling = sampling_of(plan, student.generation_config)
         sampled = SampledRollout(writer, None, sampling, generation.lmbda, generation.seq_kd, args.seed)
+        if getattr(args, "use_vllm", False):
+            from ..rollouts.vllm import VllmSampler  # Importing it starts vLLM's own imports.
+
+            sampled.student = VllmSampler(student, accelerator, plan.processing_class, args)
 
     rollout, teacher = sampled or DatasetRollout(), combined(plan, teachers)
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
-    return Parts(plan, step, teachers, divergence, hidden, writer, sampled)
+    if sampled is not None and plan.toolbox is not None:
+        sampled.tools = ToolUse(plan.toolbox, plan.encoder(True), args.max_tool_calling_iterations, step.tally.add)
+    learning = add_sample_learning(plan, step, sampled and sampled.tools)
+    return Parts(plan, step, teachers, divergence, hidden, writer, sampled, learning)

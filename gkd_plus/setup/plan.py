@@ -12,6 +12,7 @@ from ..data.batches import CausalBatches, Seq2SeqBatches
 from ..data.causal_encoding import CausalEncoder
 from ..data.collator import pad_id
 from ..data.encoding import Encoder, TeachersCheck
+from ..data.episodes import TemplateDefaults
 from ..data.formats import Example, read_example
 from ..data.lengths import Budget, least, position_limit
 from ..data.prepare import Rows, prepare_dataset
@@ -19,6 +20,7 @@ from ..data.seq2seq_encoding import Seq2SeqEncoder
 from ..data.teacher_prompt import TeacherPrompt
 from ..evaluation.metrics import Metric
 from ..losses.features import LayerMap
+from ..rollouts.toolbox import Toolbox
 from ..teachers.cached import Split
 from ..teachers.compatibility import Compatibility, ModelInfo
 from ..teachers.routed import THROUGH_ROUTING, KnownTeacher, teacher_id
@@ -39,6 +41,8 @@ class Plan:
     student_is_named: bool  # We load it, so nobody can have changed it since.
     formatting_func: Callable[[dict], str] | None = None
     metrics: list[Metric] = field(default_factory=list)
+    rewards: list[Metric] = field(default_factory=list)
+    toolbox: Toolbox | None = None
     uses_cache: bool = True  # As the student's config said, before Trainer turned it off.
 
     @property
@@ -95,6 +99,10 @@ class Plan:
         return (
             self.has_teacher and self.generation is not None and (self.generation.lmbda > 0 or self.generation.seq_kd)
         )
+
+    @property
+    def samples_tokens(self) -> bool:
+        return self.args.distillation_mode == "sampled_token"
 
     @property
     def layer_maps(self) -> dict[str, LayerMap]:
@@ -156,7 +164,11 @@ class Plan:
         encoder, length = self._students_encoder(training=False), self.teachers_length
         if aligned and aligned.info:
             encoder = replace(
-                encoder, tokenizer=aligned.info.tokenizer, vocab=aligned.info.vocab, student_only=frozenset()
+                encoder,
+                tokenizer=aligned.info.tokenizer,
+                vocab=aligned.info.vocab,
+                student_only=frozenset(),
+                defaults=self._defaults(aligned.info),
             )
         new_tokens = args.max_new_tokens if self.generates or args.eval_generate else 0
         encoder.budget = Budget(prompt=length) if seq2seq else Budget(length, None, new_tokens)
@@ -178,6 +190,10 @@ class Plan:
             return splits
         return [split.keeping(lambda row: teacher_id(row.columns, self.teacher_ids) == teacher.id) for split in splits]
 
+    def _defaults(self, model: ModelInfo) -> TemplateDefaults:
+        given = getattr(self.args, "chat_template_kwargs", None) if self.generation else None
+        return TemplateDefaults(model.template_kwargs | (given or {}), self.toolbox.schemas if self.toolbox else {})
+
     def _students_encoder(self, training: bool) -> Encoder:
         args = self.args
         always_generates = self.generates and (args.lmbda == 1 or args.seq_kd)
@@ -195,6 +211,7 @@ class Plan:
         budget = Budget(least(args.max_length, self.positions), args.max_prompt_length, new_tokens)
         return CausalEncoder(
             budget=budget,
+            defaults=self._defaults(self.student),
             text_field=args.dataset_text_field,
             loss_on=args.loss_on,
             always_samples=training and always_generates,

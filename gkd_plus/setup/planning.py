@@ -11,7 +11,8 @@ from ..data.chat import PLAIN_TEMPLATE, Chat
 from ..data.dialect import dialect_of
 from ..data.messages import RowError
 from ..distributed import main_first, note
-from ..evaluation.metrics import resolve_metrics
+from ..evaluation.metrics import resolve_metrics, resolve_rewards
+from ..generation.picking import FILTERS
 from ..losses.features import layer_pairs
 from ..models.shrink import depths
 from ..teachers.compatibility import Compatibility, ModelInfo, check_all, describe
@@ -22,8 +23,10 @@ from .alignment import aligner_of
 from .options import TokenArguments
 from .plan import Plan
 from .refusals import refuse_unsupported
+from .rollout_refusals import refuse_by_mode, refuse_rollouts
 from .teacher_plan import ModelSource, TeacherPlan, TeacherSource, listed_teachers, look_up
 from .teacher_refusals import refuse_by_options, refuse_by_servers
+from .tools import learn_to_parse, template_for_tools, toolbox_of
 
 
 def make_plan(
@@ -56,6 +59,9 @@ def _plan(
     if needs_teacher or teachers:
         refuse_by_options(args, teachers, seq2seq)
         refuse_unsupported(args, bool(teachers), seq2seq)
+        args.refuse_to_learn_nothing()
+        refuse_by_mode(args)
+        refuse_rollouts(args, bool(teachers), seq2seq)
     student_kwargs = loading_kwargs(args.model_init_kwargs, args.trust_remote_code)
     student = describe(model, student_kwargs, getattr(processing_class, "tokenizer", processing_class))
     if student.tokenizer is None:
@@ -80,7 +86,24 @@ def _plan(
     plan.metrics = resolve_metrics(getattr(args, "eval_metrics", None))
     plan.uses_cache = getattr(student.config, "use_cache", True)
     _check_teachers(plan)
+    _plan_rollouts(plan)
     return plan
+
+
+def _plan_rollouts(plan: Plan) -> None:
+    if (options := plan.generation) is None:
+        return
+    plan.rewards, plan.toolbox = resolve_rewards(options.reward_funcs), toolbox_of(options)
+    if plan.toolbox is not None:
+        for model in (plan.student, *(each.info for each in plan.teachers if each.aligner and each.info)):
+            model.template_kwargs = template_for_tools(model.tokenizer, model.name)
+        learn_to_parse(plan.student.tokenizer)
+    is_filtered = any(getattr(options, name) not in (None, off) for name, off in FILTERS.items())
+    if is_filtered and (plan.rewards or plan.samples_tokens):
+        plan.compatibility.notes.append(
+            "`top_p`, `top_k`, `min_p` and `repetition_penalty` change the samples, but not the probabilities in "
+            "the loss. The gradient of `sampled_token` and of the policy term is then biased."
+        )
 
 
 def _align(teacher: TeacherPlan, student: ModelInfo, compatibility: Compatibility) -> None:
@@ -108,11 +131,11 @@ def _check_teachers(plan: Plan) -> None:
         if args.hidden_weight and teacher.info is not None:
             for stack, depth in depths(plan.student.config).items():
                 layer_pairs(depth, depths(teacher.info.config)[stack], plan.layer_maps[stack])
-        if teacher.server is not None and not teacher.server.is_exact and args.loss_top_k is None:
+        if teacher.server is not None and not teacher.server.is_exact and args.teachers_k and args.loss_top_k is None:
             notes.append(f"The teacher is at {teacher.server}. Set `loss_top_k`, or serve it for an exact loss.")
     if (
         plan.teachers
-        and not (plan.prompts_teacher or args.ce_weight)
+        and not (plan.prompts_teacher or args.ce_weight or getattr(args, "reward_funcs", None))
         and all(_is_student(plan, t) for t in plan.teachers)
     ):
         notes.append(

@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+from peft import PeftConfig
+from transformers import PreTrainedConfig
+
 from .launch import refuse_data_parallel, uses_fsdp
 from .option_checks import refuse_first
 from .options import TokenArguments
@@ -19,7 +22,7 @@ def refuse_unsupported(args: TokenArguments, has_teacher: bool, seq2seq: bool) -
         "The teacher cache holds only final hidden states of fixed completions. Set `lmbda=0` and `hidden_weight=0`, "
         "or drop `teacher_cache_dir`.": cached and (on_policy or args.hidden_weight),
         "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": on_policy
-        and not (absent or args.distill_weight or args.hidden_weight),
+        and not (absent or args.distill_weight or args.hidden_weight or getattr(args, "reward_funcs", None)),
         "`label_smoothing_factor` is not supported. Set it to 0.": args.label_smoothing_factor,
         "`train_sampling_strategy='batch_rebalance'` is not supported. Leave it out: each step's rows are already "
         "grouped by length.": args.train_sampling_strategy == "batch_rebalance",
@@ -38,3 +41,22 @@ def refuse_to_overwrite_teacher(output_dir: str, *names: str) -> None:
             raise ValueError(
                 f"`output_dir` is the teacher's folder {name}, which saving would overwrite. Choose another."
             )
+
+
+def refuse_for_vllm(
+    args: TokenArguments, config: PreTrainedConfig, peft_config: PeftConfig | None, custom_sampling: bool = False
+) -> None:
+    """`config` is the student's."""
+    if not args.use_vllm:
+        return
+    if custom_sampling:
+        raise ValueError("vLLM does not call your `generate_on_policy_outputs`. Drop the override, or `use_vllm`.")
+    if not config.name_or_path:
+        raise ValueError("vLLM loads the student from disk. Save it and pass its folder, or drop `use_vllm`.")
+    copied = {"lm_head", "embed_tokens"} & set(getattr(peft_config, "modules_to_save", None) or ())
+    if copied and config.tie_word_embeddings and not getattr(peft_config, "ensure_weight_tying", False):
+        raise ValueError(
+            f"`modules_to_save` trains {sorted(copied)} apart from the layer that it is tied to, and vLLM holds the "
+            "two as one tensor. Drop `use_vllm`, or train one shared copy: "
+            "`LoraConfig(modules_to_save=['embed_tokens'], ensure_weight_tying=True)`."
+        )

@@ -15,7 +15,10 @@ def generation_kwargs(plan: Plan) -> dict[str, bool | int | float]:
         "max_new_tokens": options.max_new_tokens,
     }
     if options.temperature:
-        kwargs |= {"temperature": options.temperature, "top_k": 0, "top_p": 1.0}
+        kwargs |= {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
+        kwargs |= {"min_p": options.min_p} if options.min_p else {}
+    if options.repetition_penalty != 1:
+        kwargs["repetition_penalty"] = options.repetition_penalty
     return kwargs | {"use_cache": True, "pad_token_id": pad_id(plan.student.tokenizer)}
 
 
@@ -26,6 +29,8 @@ def sampling_of(plan: Plan, students_own: GenerationConfig) -> Sampling:
     if plan.student.config.is_encoder_decoder:
         config.forced_bos_token_id = students_own.forced_bos_token_id
         config.max_new_tokens = min(config.max_new_tokens, plan.positions or config.max_new_tokens)
+    if unknown := config.update(**plan.generation.own_generation_settings()):
+        raise ValueError(f"`generation_kwargs` has {list(unknown)}, which a `GenerationConfig` does not. Correct it.")
     return Sampling(
         config,
         plan.args.device,

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from string import Formatter
 
 from ..servers.client import checked_url
-from .option_checks import check_range, each_of, option, refuse_unless_default
+from .option_checks import check_choice, check_range, each_of, option, refuse_unless_default
+
+_USUAL_K = 20  # The most that vLLM gives unless it is started with `--max-logprobs`.
 
 
 @dataclass(kw_only=True)
@@ -15,8 +17,11 @@ class TeacherKindOptions:
         None, "The vLLM or SGLang server that runs the teacher, or {teacher id: address}."
     )
     teacher_server_timeout: float = option(300.0, "For how many seconds a request to it is waited for and tried again.")
+    distillation_mode: str | None = option(
+        None, "`full_logits`, `topk_logits` or `sampled_token`. Left out, the loss uses all that the teacher gives."
+    )
     loss_top_k: int | None = option(
-        None, "How many tokens a server that gives log-probabilities is asked for. Left out, it is 20."
+        None, "For `topk_logits`, or a server that gives log-probabilities: how many tokens. Left out, it is 20."
     )
     loss_add_tail: bool = option(True, "The tokens outside the top k share one bucket. False renormalises over the k.")
     teacher_model_kind: dict[str, str] | str | None = option(
@@ -25,7 +30,13 @@ class TeacherKindOptions:
     teacher_update_rate: float = option(0.05, "For `ema`: the student's share in each update of the average.")
     teacher_sync_steps: int = option(1, "For `ema`: the number of steps between those updates.")
 
+    @property
+    def teachers_k(self) -> int:
+        """How many of a teacher's likeliest tokens count, where not all do. 0 stands for the sampled token alone."""
+        return 0 if self.distillation_mode == "sampled_token" else self.loss_top_k or _USUAL_K
+
     def _check_teacher_kinds(self) -> None:
+        check_choice(self, "distillation_mode", (None, "full_logits", "topk_logits", "sampled_token"))
         for url in each_of(self.teacher_model_server_url):
             checked_url(str(url))
         kinds = each_of(self.teacher_model_kind)

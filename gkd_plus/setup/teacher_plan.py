@@ -36,6 +36,7 @@ class TeacherPlan:
     url: str | None = None
     kind: str | None = None  # For the student as its own teacher.
     cache: Path | None = None
+    given_kwargs: dict[str, Any] | str | None = None  # Its part of `teacher_model_init_kwargs`.
     info: ModelInfo | None = None  # None for a `Teacher` of the user's own, which has no config.
     kwargs: dict[str, Any] = field(default_factory=dict)
     shard: bool = False
@@ -89,7 +90,8 @@ def listed_teachers(args: TokenArguments, given: TeacherSource | None) -> list[T
     cache = Path(args.teacher_cache_dir) if args.teacher_cache_dir else None
     if not any(isinstance(value, Mapping) for value in options.values()):
         source, url, kind = (_as_text(value) for value in options.values())
-        return [] if source is url is kind is cache is None else [TeacherPlan(None, source, url, kind, cache)]
+        only = TeacherPlan(None, source, url, kind, cache, args.teacher_model_init_kwargs)
+        return [] if source is url is kind is cache is None else [only]
     for name, value in options.items():
         if value is not None and not (isinstance(value, Mapping) and value):
             raise ValueError(f"{name} must be a mapping from teacher ids to values, since there are several teachers.")
@@ -97,7 +99,17 @@ def listed_teachers(args: TokenArguments, given: TeacherSource | None) -> list[T
     ids = list(dict.fromkeys([*sources, *urls, *kinds]))
     if bad := [each for each in ids if not re.fullmatch(r"\w[\w. +-]*", each)]:
         raise ValueError(f"The teacher id {bad[0]!r} names folders and logs. Use letters, digits, `_`, `-` and `.`.")
-    return [TeacherPlan(i, sources.get(i), urls.get(i), kinds.get(i), cache and cache / i) for i in ids]
+    kwargs = _kwargs_of_each(args.teacher_model_init_kwargs, ids)
+    return [TeacherPlan(i, sources.get(i), urls.get(i), kinds.get(i), cache and cache / i, kwargs.get(i)) for i in ids]
+
+
+def _kwargs_of_each(given: Any, ids: list[str]) -> dict[str, Any]:
+    """They are given for all teachers at once, or by teacher id."""
+    if not (isinstance(given, Mapping) and any(isinstance(given.get(each), Mapping) for each in ids)):
+        return dict.fromkeys(ids, given)
+    if unknown := sorted(set(given) - set(ids)):
+        raise ValueError(f"`teacher_model_init_kwargs` is given by teacher id, but {unknown} is not out of {ids}.")
+    return dict(given)
 
 
 def _as_text(value: Any) -> Any:
@@ -107,7 +119,9 @@ def _as_text(value: Any) -> Any:
 
 def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, student_kwargs: dict[str, Any]) -> None:
     """Fill in the rest, from the teacher's config, its cache or its server."""
-    source, kwargs = teacher.source, loading_kwargs(args.teacher_model_init_kwargs, args.trust_remote_code)
+    source, kwargs = teacher.source, loading_kwargs(teacher.given_kwargs, args.trust_remote_code)
+    if revision := getattr(args, "teacher_model_revision", None):
+        kwargs.setdefault("revision", revision)
     teacher.kwargs = kwargs
     if isinstance(source, str):
         refuse_to_overwrite_teacher(args.output_dir, source)
@@ -125,7 +139,7 @@ def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, stud
         if teacher.url:
             client = Client(teacher.url.rstrip("/").removesuffix("/v1"), args.teacher_server_timeout, teacher.id)
             dtype = teachers_dtype(info.config, kwargs)
-            teacher.server = connect(client, info.name, info.config, info.tokenizer, dtype, args.loss_top_k)
+            teacher.server = connect(client, info.name, info.config, info.tokenizer, dtype, args.teachers_k)
             teacher.served_context = teacher.server.context
             return
         if isinstance(source, str):

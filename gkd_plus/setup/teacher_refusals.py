@@ -43,10 +43,12 @@ def refuse_by_options(args: TokenArguments, teachers: list[TeacherPlan], seq2seq
         "it out.": aligned and all(each.kind or isinstance(each.source, Teacher) for each in teachers),
     }
     refuse_first(refusals)
-    if not any(each.url for each in teachers):
-        refuse_unless_default(
-            args, "`teacher_model_server_url`", "loss_top_k", "loss_add_tail", "teacher_server_timeout"
-        )
+    served = any(each.url for each in teachers)
+    if not served:
+        refuse_unless_default(args, "`teacher_model_server_url`", "teacher_server_timeout")
+    if args.distillation_mode != "topk_logits" and (not served or args.distillation_mode == "sampled_token"):
+        needed = "`distillation_mode: topk_logits`" if served else "`teacher_model_server_url` or `topk_logits`"
+        refuse_unless_default(args, needed, "loss_top_k", "loss_add_tail")
 
 
 def _of_one(args: TokenArguments, teacher: TeacherPlan, seq2seq: bool) -> dict[str, object]:
@@ -56,7 +58,7 @@ def _of_one(args: TokenArguments, teacher: TeacherPlan, seq2seq: bool) -> dict[s
         "The teacher must be a name, a transformers model, or a subclass of `gkd_plus.types.Teacher`.": loaded
         and not (isinstance(source, Teacher) or hasattr(source, "config")),
         "`teacher_model_init_kwargs` cannot apply to a teacher that is already loaded. Pass its name instead.": loaded
-        and args.teacher_model_init_kwargs,
+        and teacher.given_kwargs,
         "`hidden_weight` applies to a model, not to a `Teacher` of your own. Leave it out.": args.hidden_weight
         and isinstance(source, Teacher),
         "`teacher_cache_dir` replaces the teacher. Pass the teacher's name or nothing, not a loaded model.": loaded
@@ -74,7 +76,8 @@ def _of_one(args: TokenArguments, teacher: TeacherPlan, seq2seq: bool) -> dict[s
 def refuse_by_servers(args: TokenArguments, teachers: list[TeacherPlan], longest_row: int | None) -> None:
     """Once each server has said what it can give."""
     servers = [each.server for each in teachers if each.server is not None]
-    if servers and all(server.is_exact for server in servers) and (args.loss_top_k or not args.loss_add_tail):
+    all_exact = servers and all(server.is_exact for server in servers) and args.distillation_mode != "topk_logits"
+    if all_exact and (args.loss_top_k or not args.loss_add_tail):
         raise ValueError(
             "The server gives hidden states, and with them the whole vocabulary. Leave out `loss_top_k` and "
             "`loss_add_tail`."
@@ -87,8 +90,9 @@ def refuse_by_servers(args: TokenArguments, teachers: list[TeacherPlan], longest
             "teacher for its hidden states, as docs/teachers.md shows.": not server.is_exact and teacher.aligner,
             "A server applies no temperature to the log-probabilities that it gives. Set `distill_temperature` to 1, "
             "or serve the teacher for its hidden states.": not server.is_exact and args.distill_temperature != 1,
-            "`loss_top_k: 0` asks for the whole vocabulary, but this server gives only its top k. Serve the teacher "
-            "for its hidden states, as docs/teachers.md shows.": not server.is_exact and args.loss_top_k == 0,
+            "`full_logits` or `loss_top_k: 0` asks for the whole vocabulary, but this server gives only its top k. "
+            "Serve the teacher for its hidden states, as docs/teachers.md shows.": not server.is_exact
+            and (args.loss_top_k == 0 or args.distillation_mode == "full_logits"),
             f"The server scores rows of up to {server.context} tokens, and this run's may have {longest_row}. Lower "
             "`max_length` or `teacher_max_length`, or raise the server's `--max-model-len`.": server.context
             and (longest_row is None or longest_row > server.context),

@@ -21,6 +21,7 @@ from ..teachers.identity import is_checkpoint, teacher_fingerprint
 from ..teachers.loading import load_teacher, shard_model
 from ..teachers.local import Borrowed, LocalTeacher
 from ..teachers.lone_head import read_head
+from ..teachers.narrowed import NarrowedTeacher
 from ..teachers.prompted import PromptedTeacher
 from ..teachers.routed import RoutedTeacher
 from ..teachers.served import ExactTeacher, TopKTeacher
@@ -42,6 +43,9 @@ def combined(plan: Plan, teachers: list[Teacher]) -> Teacher:
 
 
 def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teacher:
+    args = plan.args
+    if args.distillation_mode in ("topk_logits", "sampled_token"):
+        teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
     if (rows := plan.row_aligner(planned)) is not None:
         return AlignedTeacher(teacher, rows, plan.args.device)
     prompt = plan.teacher_prompt()
@@ -86,15 +90,17 @@ def _local(plan: Plan, model: PreTrainedModel, accelerator: Accelerator) -> Loca
 def _student_as_teacher(
     plan: Plan, teacher: TeacherPlan, student: PreTrainedModel, accelerator: Accelerator
 ) -> Teacher:
-    if teacher.kind == "live" or (teacher.kind == "base" and _leaves_its_base_alone(student)):
+    # Over a rollout's several updates the teacher must stay as it was, so even the live weights need a copy then.
+    is_reused = plan.generation is not None and plan.generation.num_iterations > 1
+    if (teacher.kind == "live" and not is_reused) or (teacher.kind == "base" and _leaves_its_base_alone(student)):
         return _local(plan, Borrowed(student, as_base=teacher.kind == "base"), accelerator)
 
     def copy_student() -> LocalTeacher:
         model = frozen_copy(student)
         return _local(plan, shard_model(model, False, accelerator.device) if teacher.shard else model, accelerator)
 
-    rate = plan.args.teacher_update_rate if teacher.kind == "ema" else 0.0
-    return AveragedTeacher(student, copy_student, rate, plan.args.teacher_sync_steps)
+    rate = {"base": 0.0, "live": 1.0, "ema": plan.args.teacher_update_rate}[teacher.kind or "base"]
+    return AveragedTeacher(student, copy_student, rate, plan.args.teacher_sync_steps if teacher.kind == "ema" else 1)
 
 
 def _leaves_its_base_alone(student: PreTrainedModel) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from ..alignment.rows import AlignedRow, RowAligner
 from ..distributed import together
-from ..generation.sampling import Ids, Sampling, Writer
+from ..generation.sampling import Ids, Sampling
 from ..losses.pooled import Pooling
 from ..losses.single_pass import Pooled
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher
@@ -47,10 +47,9 @@ class AlignedTeacher(WrappingTeacher):
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         """The teacher writes in its own tokens, and the text is then cut into the student's."""
-        assert isinstance(self.inner, Writer)
         with together():
             asked = [self.rows.asked(row) for row in rows]
-        written = self.inner.completions(asked, self._own(sampling), seed)
+        written = super().completions(asked, self._own(sampling), seed)
         return [
             self.rows.aligner.to_student(ids, self.rows.is_chat(row)).ids[: sampling.room(row.prompt)]
             or [self.rows.aligner.to_student.target.stop]

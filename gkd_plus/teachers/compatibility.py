@@ -25,6 +25,7 @@ class ModelInfo:
     config: PreTrainedConfig
     generation_config: GenerationConfig
     tokenizer: PreTrainedTokenizerBase  # None if there is none to be found.
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # What its chat template needs in this run.
 
     @property
     def vocab(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..data.teacher_prompt import TeacherPrompt
 from ..distributed import together
-from ..generation.sampling import Ids, Sampling, Writer
+from ..generation.sampling import Ids, Sampling
 from ..types import WHOLE_LOGITS, Row, Scores, Teacher
 from .wrapper import WrappingTeacher
 
@@ -25,8 +25,7 @@ class PromptedTeacher(WrappingTeacher):
         return self.inner.score([self.prompt.seen(row) for row in rows] if needs else rows, needs)
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
-        assert isinstance(self.inner, Writer)
         with together():
             seen = [self.prompt.seen(row) for row in rows]
-        written = self.inner.completions(seen, replace(sampling, max_length=self.prompt.encoder.budget.total), seed)
+        written = super().completions(seen, replace(sampling, max_length=self.prompt.encoder.budget.total), seed)
         return [ids[: sampling.room(row.prompt)] for row, ids in zip(rows, written, strict=True)]

@@ -17,6 +17,7 @@ from ..servers.client import ServerError
 from ..servers.scoring import HiddenStates, LogProbs, Reply
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Stats, Teacher, count_targets, to_device
 from .cache_format import row_key
+from .narrowed import top_k_stats
 
 _AT_ONCE = 64  # Requests from each rank. The server makes its own batches of them.
 
@@ -109,9 +110,8 @@ class TopKTeacher(ServedTeacher):
         self.tail = tail
 
     def _stand_in(self, count: int) -> Reply:
-        return Reply(
-            torch.full((count, self.scorer.k), math.nan), torch.zeros(count, self.scorer.k, dtype=torch.long), 0
-        )
+        shape = count, self.scorer.k or 1
+        return Reply(torch.full(shape, math.nan), torch.zeros(shape, dtype=torch.long), 0)
 
     def _targets(self, replies: list[Reply]) -> TopK:
         ids = torch.cat([reply.ids for reply in replies if reply.ids is not None])
@@ -120,7 +120,7 @@ class TopKTeacher(ServedTeacher):
 
     def _stats(self, targets: Targets) -> Stats:
         assert isinstance(targets, TopK)
-        return {"teacher_top_k_mass": (targets.log_probs.exp().sum(), len(targets.ids))}
+        return top_k_stats(targets) if self.scorer.k else {}
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         self.scorer.client.given_up.clear()

@@ -1,15 +1,24 @@
 """What the teachers that wrap one other teacher share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
 
-from ..types import Teacher
+from ..generation.sampling import Ids, Sampling, Writer
+from ..types import Row, Teacher
 
 
 class WrappingTeacher(Teacher):
     def __init__(self, inner: Teacher, passes_on: frozenset[str]) -> None:
         self.inner, self.provides, self.is_remote = inner, inner.provides & passes_on, inner.is_remote
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        self.inner.expect(rows)
+
+    def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
+        assert isinstance(self.inner, Writer)
+        return self.inner.completions(rows, sampling, seed)
 
     def after_update(self, student: nn.Module) -> None:
         self.inner.after_update(student)

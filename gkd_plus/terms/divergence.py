@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..losses.divergences import Divergence
@@ -18,6 +19,8 @@ class DivergenceTerm:
     distill_weight: float = 1.0
     ce_weight: float = 0.0  # It never applies to the student's own samples.
     logs_accuracy: bool = False
+    scale: float = 1.0  # Of the divergence, in the loss and in the logs.
+    may_rest: bool = False  # Without a weight it then makes no pass, and logs nothing.
 
     reads = frozenset({LOGITS})
 
@@ -30,12 +33,15 @@ class DivergenceTerm:
 
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
         device, labels, ce_weights = student.projection.hidden.device, None, None
+        if self.may_rest and not (self.distill_weight or self.ce_weight):
+            return torch.zeros((), device=device), {}
         if self.ce_weight or self.logs_accuracy:
             labels = packed.labels.to(device)
             ce_weights = packed.per_row([self.ce_weight * (row.source != "student") for row in packed.rows]).to(device)
         total, each = single_pass_loss(
-            student.projection, teacher.logits, self.divergence, self.distill_weight, labels, ce_weights
+            student.projection, teacher.logits, self.divergence, self.distill_weight * self.scale, labels, ce_weights
         )
+        each[:, 0] *= self.scale
         divergence, _, entropy, agreement, accuracy = each.sum(0)
         stats = {"entropy": (entropy, len(each))}
         if teacher.logits is not None:

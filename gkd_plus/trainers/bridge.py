@@ -38,7 +38,7 @@ from ..runs.progress import use_progress_bar
 from ..runs.record import column_settings
 from ..runs.saving import Export, StudentSaving
 from ..servers.client import ServerError
-from ..setup.metric_checks import check_best_metric, check_own_metrics
+from ..setup.metric_checks import check_best_metric, check_own_metrics, check_rewards
 from ..setup.parts import Parts, Schedule
 from ..setup.sampling import generation_kwargs
 from ..setup.teachers import teacher_settings
@@ -127,6 +127,9 @@ class Bridge(StudentSaving):
         self.add_callback(_AfterUpdate(parts.step))
         use_progress_bar(self, lambda: self.tokens_trained_on, self._export.metrics)
         check_own_metrics(plan, self.eval_dataset if isinstance(self.data_collator, RowCollator) else None)
+        if parts.learning is not None and parts.learning.rewards is not None:
+            parts.learning.rewards.trainer_state = lambda: self.state
+            check_rewards(plan, self.train_dataset if isinstance(self.data_collator, RowCollator) else None)
         for planned, teacher in zip(plan.teachers, parts.teachers, strict=True):
             if isinstance(teacher, CachedTeacher):
                 sampling = parts.sampling if self.seq_kd else None
@@ -140,12 +143,12 @@ class Bridge(StudentSaving):
         return teacher_settings(plan) | column_settings(self.train_dataset, columns)
 
     @_hook
-    def _save_teacher(self, checkpoint: Path) -> None:
-        self.distillation_step.teacher.save(checkpoint, self.args.should_save)
+    def _save_parts(self, checkpoint: Path) -> None:
+        self.distillation_parts.save(checkpoint, self.state.global_step, self.args.should_save)
 
     @_hook
-    def _load_teacher(self, checkpoint: Path) -> None:
-        self.distillation_step.teacher.load(checkpoint)
+    def _load_parts(self, checkpoint: Path) -> None:
+        self.distillation_parts.load(checkpoint)
 
     # Rows
 
@@ -221,9 +224,12 @@ class Bridge(StudentSaving):
         window = parts.step.prepare(batches, self.state.global_step)
         targets = torch.full((), window.targets, device=device)
         self._window = targets, window
-        parts.log_samples(window)
+        self._observe(window)
         self.tokens_trained_on += window.tokens
         return [Batch.of(rows, parts.plan.batches) for rows in window.batches], targets
+
+    def _observe(self, window: Window) -> None:
+        self.distillation_parts.log_samples(window)
 
     @_hook
     def training_step(
@@ -277,11 +283,14 @@ class Bridge(StudentSaving):
     @_hook
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self.distillation_step.tally.flush() | self.distillation_step.stopwatch.flush())
+            self._add_to_log(logs)
         for watch in self._watches:
             for warning in watch.observe(self.state.global_step, logs):
                 note(warning)
         super().log(logs, start_time)
+
+    def _add_to_log(self, logs: dict[str, float]) -> None:
+        logs.update(self.distillation_step.tally.flush() | self.distillation_step.stopwatch.flush())
 
     # Evaluation
 

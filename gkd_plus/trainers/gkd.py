@@ -12,10 +12,12 @@ from ..data.collator import RowCollator
 from ..data.prepare import Rows
 from ..hints import gold_hint
 from ..setup.models import load_student
-from ..setup.option_checks import check_choice, option
+from ..setup.option_checks import check_choice, option, refuse_unless_default
 from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
 from ..setup.parts import Schedule, build_parts
 from ..setup.planning import make_plan
+from ..setup.refusals import refuse_for_vllm
+from ..setup.rollout_options import take_from_trainer
 from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..types import WHOLE_LOGITS
 from .bridge import Bridge
@@ -25,7 +27,7 @@ from .bridge import Bridge
 class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, TrlGKDConfig):
     """TRL's `GKDConfig`, with the same defaults and meaning, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = list({*json_options(TrlGKDConfig), *TokenOptions.DICT_FIELDS})
+    _VALID_DICT_FIELDS = list({*json_options(TrlGKDConfig), *TokenOptions.DICT_FIELDS, *GenerationOptions.DICT_OPTIONS})
 
     padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     loss_on: str = option("all_turns", "`all_turns`, or `last_turn`, which is what TRL does.")
@@ -71,19 +73,25 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         peft_config: PeftConfig | None = None,
         formatting_func: Callable | None = None,
         quantization_config: BitsAndBytesConfig | None = None,
+        reward_funcs: Callable | str | list[Callable | str] | None = None,
+        tools: list[Callable] | None = None,
+        environment_factory: Callable | dict[str, Callable] | None = None,
     ) -> None:
         args = upgraded(args, GKDConfig, strict=True)
+        take_from_trainer(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
         args.remove_unused_columns = False
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
         plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=self.needs_teacher)
         plan.formatting_func = formatting_func
         if self._overridden("generalized_jsd_loss"):
             plan.require(WHOLE_LOGITS, "Your `generalized_jsd_loss`")
-        if args.use_vllm:
-            from ..rollouts.vllm import VllmSampler, refuse_for_vllm
-
-            refuse_for_vllm(
-                plan.student.config, peft_config, self._overridden("generate_on_policy_outputs") is not None
+            refuse_unless_default(args, "the built-in divergence", "distillation_mode")
+        refuse_for_vllm(
+            args, plan.student.config, peft_config, self._overridden("generate_on_policy_outputs") is not None
+        )
+        if plan.toolbox is not None and (data_collator or formatting_func):
+            raise ValueError(
+                "Tools need each row's turns, which a `data_collator` or `formatting_func` hides. Drop it."
             )
         if data_collator is None:
             train_dataset, eval_dataset = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
@@ -111,10 +119,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
                 peft_config=peft_config,
             )
-        parts = build_parts(plan, self.model, self.accelerator)
-        if args.use_vllm and parts.sampled is not None:
-            parts.sampled.student = VllmSampler(self.model, self.accelerator, self.processing_class, args)
-        self._connect(parts)
+        self._connect(build_parts(plan, self.model, self.accelerator))
 
     def _overridden(self, name: str) -> Callable | None:
         """A subclass's own version of one of TRL's static methods."""

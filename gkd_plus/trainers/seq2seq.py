@@ -37,6 +37,7 @@ class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, Seq2SeqTrainingArguments
     _VALID_DICT_FIELDS = [
         *json_options(Seq2SeqTrainingArguments),
         *TokenOptions.DICT_FIELDS,
+        *GenerationOptions.DICT_OPTIONS,
         "model_init_kwargs",
         "encoder_hidden_layer_map",
     ]
@@ -107,7 +108,7 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
             return super()._predictions(model, batch)
         sampler = (self._evaluation or self._start_evaluation()).sampler
         assert sampler is not None
-        student = sampler.snapshot
+        student = sampler.frozen.model
         options = {key: value for key, value in getattr(self, "_gen_kwargs", {}).items() if value is not None}
         if not ({"max_length", "max_new_tokens"} & set(options) or self.args.generation_config):
             options["max_new_tokens"] = sampling.config.max_new_tokens

@@ -13,7 +13,7 @@ from gkd_plus.cli.main import run
 from gkd_plus.losses import single_pass
 from tests import tiny, watch
 from tests.server import serving
-from tests.tiny import chat, logged, weights
+from tests.tiny import chat, logged, trained
 
 ROWS = [
     {"messages": chat("cat", "dog runs 🙂")},
@@ -25,11 +25,6 @@ ROWS = [
 
 def aligned(zoo, folder, teacher="other_family", **options):
     return tiny.gkd(zoo, folder, teacher=teacher, **{"align_tokenizers": True} | options)
-
-
-def trained(trainer):
-    trainer.train()
-    return weights(trainer.model)
 
 
 @pytest.fixture(scope="module")

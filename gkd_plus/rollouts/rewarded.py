@@ -1,0 +1,68 @@
+"""Gives each of the student's samples an advantage: how its reward compares with its prompt's other samples."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..distributed import together
+from ..types import ADVANTAGES, Log, Rollout, Row
+from .order import in_order, real_rows, with_rows
+
+Rewards = Mapping[str, Sequence[float | None]]  # By function, and then by row. None where one does not apply.
+_LEAST_SPREAD = 1e-4
+
+
+@dataclass
+class RewardedRollout:
+    """A prompt's samples are `group` rows that follow each other, and may lie on several ranks."""
+
+    inner: Rollout
+    rewards: Callable[[Sequence[Row]], Rewards]
+    weights: Mapping[str, float]
+    group: int
+    scale: str  # `group`, `batch` or `none`: whose standard deviation divides an advantage.
+    log: Log
+
+    def rows(self, batches: Sequence[list[Row]], step: int) -> list[list[Row]]:
+        batches = self.inner.rows(batches, step)
+        rows = real_rows(batches)
+        own = [row for row in rows if row.source == "student"]
+        with together():
+            totals = iter(self._totals(own))
+        everyones, places = in_order(batches, [next(totals) if row.source == "student" else None for row in rows])
+        advantages = self._advantages(everyones)
+        for index, (row, place) in enumerate(zip(rows, places, strict=True)):
+            if row.source == "student":
+                rows[index] = row.with_per_token(ADVANTAGES, [advantages[place]] * len(row.supervised))
+        return with_rows(batches, rows)
+
+    def _totals(self, rows: list[Row]) -> list[float | None]:
+        """None for a row to which no function applies."""
+        rewards = self.rewards(rows) if rows else dict.fromkeys(self.weights, ())
+        for name, values in rewards.items():
+            self.log(f"rewards/{name}/mean", sum(_given(values)), len(_given(values)))
+        weighted = [[None if x is None else x * self.weights[name] for x in values] for name, values in rewards.items()]
+        totals = [sum(_given(each)) if _given(each) else None for each in zip(*weighted, strict=True)]
+        self.log("reward", sum(_given(totals)), len(_given(totals)))
+        self.log("share/without_reward", totals.count(None), len(totals))
+        return totals
+
+    def _advantages(self, rewards: list[float | None]) -> list[float]:
+        advantages = []
+        for start in range(0, len(rewards), self.group):
+            group = rewards[start : start + self.group]
+            if given := _given(group):
+                self.log("reward_std", _spread(given), 1)
+                self.log("frac_reward_zero_std", not _spread(given), 1)
+            spread = _spread(given if self.scale == "group" else _given(rewards)) + _LEAST_SPREAD
+            divisor = 1.0 if self.scale == "none" else spread
+            advantages += [0.0 if x is None else (x - statistics.fmean(given)) / divisor for x in group]
+        return advantages
+
+
+def _given(values: Sequence[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _spread(values: list[float]) -> float:
+    return statistics.stdev(values) if len(values) > 1 else 0.0

@@ -1,0 +1,81 @@
+"""The tools that a student may call, and their environments. The conventions are TRL's."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from ..data.episodes import ENVIRONMENT, environment_of
+from ..data.formats import Item
+from ..data.messages import Message
+from ..own_code import awaited
+
+Tool = Callable[..., object]
+Factory = Callable[[], Any]  # Of an environment, which is any object with a `reset`.
+
+
+class Toolbox:
+    """An environment's public methods are its tools. Each of a step's rows has an instance of its own."""
+
+    def __init__(self, tools: Sequence[Tool], factories: Factory | Mapping[str, Factory] | None) -> None:
+        self.tools = list(tools)
+        self.factories: dict[str | None, Factory] = {}
+        if factories is not None:
+            self.factories |= factories if isinstance(factories, Mapping) else {None: factories}
+        self._pools = {name: [factory()] for name, factory in self.factories.items()}
+        for (first,) in self._pools.values():
+            if not callable(getattr(first, "reset", None)):
+                raise ValueError(f"The environment {type(first).__name__} needs a method `reset(self, **columns)`.")
+        self.schemas = {
+            name: [_schema(tool) for tool in self.tools_of(pool[0]).values()]
+            for name, pool in (self._pools or {None: [None]}).items()
+        }
+
+    def tools_of(self, environment: object) -> dict[str, Tool]:
+        names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
+        own = [getattr(environment, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"]
+        return {tool.__name__: tool for tool in [*self.tools, *own]}
+
+    def environments(self, rows: Sequence[Item]) -> list[Any]:
+        """None for each row if there are only tools."""
+        if not self.factories:
+            return [None] * len(rows)
+        names = [environment_of(cells, self.factories) for cells in rows]
+        for name, pool in self._pools.items():
+            pool += [self.factories[name]() for _ in range(names.count(name) - len(pool))]
+        free = {name: iter(pool) for name, pool in self._pools.items()}
+        return [next(free[name]) for name in names]
+
+    def reset(self, environment: Any, cells: Item) -> str:
+        """What it adds to the prompt."""
+        hidden = ("teacher_id",) if None in self.factories else ("teacher_id", ENVIRONMENT)
+        observation = awaited(environment.reset(**{name: cell for name, cell in cells.items() if name not in hidden}))
+        if not isinstance(observation, str | None):
+            raise ValueError(f"`{type(environment).__name__}.reset` must return text or None, not {observation!r:.80}.")
+        return observation or ""
+
+
+def _schema(tool: Tool) -> Message:
+    try:
+        return get_json_schema(tool)
+    except Exception as error:
+        name = getattr(tool, "__name__", tool)
+        raise ValueError(f"The tool `{name}` needs type hints and a Google-style docstring: {error}") from None
+
+
+def called(tools: Mapping[str, Tool], call: Message) -> tuple[Message, bool]:
+    """The result as a turn, and whether the call failed. The student is then told why."""
+    function = call.get("function") or {}
+    name, failed = str(function.get("name", "unknown")), False
+    try:
+        if name not in tools:
+            raise ValueError(f"Tool {name} not found.")
+        result = awaited(tools[name](**function["arguments"]))
+    except Exception as error:
+        result, failed = {"error": str(error)}, True
+    if isinstance(result, list) and result and all(isinstance(x, dict) and x.get("type") for x in result):
+        if any(part["type"] != "text" for part in result):
+            raise ValueError(f"The tool `{name}` returned a part that is not text. Only text results are supported.")
+        result = "".join(part["text"] for part in result)
+    return {"role": "tool", "name": name, "content": str(result).encode(errors="replace").decode()}, failed

@@ -1,0 +1,47 @@
+"""Adds rewards, reuse and the term for sampled tokens to a step."""
+
+from dataclasses import dataclass
+
+from ..evaluation.rewards import RewardFunctions
+from ..rollouts.reused import ReusedRollout
+from ..rollouts.rewarded import RewardedRollout
+from ..rollouts.tools import ToolUse
+from ..step import Step
+from ..teachers.remembering import RememberingTeacher
+from ..terms.sampled_tokens import SampledTokensTerm
+from ..types import Row
+from .plan import Plan
+
+
+@dataclass
+class SampleLearning:
+    """The parts for whatever learns from the student's tokens themselves."""
+
+    term: SampledTokensTerm
+    rewards: RewardFunctions | None = None
+    reuse: ReusedRollout | None = None
+
+
+def add_sample_learning(plan: Plan, step: Step, tools: ToolUse | None) -> SampleLearning | None:
+    """Wraps the step's rollout and teacher, and adds a term, as far as the options ask for any of that."""
+    options = plan.generation
+    if options is None or not (plan.rewards or options.num_iterations > 1 or plan.samples_tokens):
+        return None
+    high = options.epsilon if options.epsilon_high is None else options.epsilon_high
+    term = SampledTokensTerm(plan.compatibility.vocab, most_weight=options.distillation_is_clip)
+    term.clip, term.remembers = (1 - options.epsilon, 1 + high), options.num_iterations > 1
+    step.terms.append(term)
+    parts = SampleLearning(term)
+    if plan.rewards:
+        task = plan.student.tokenizer, plan.question_of, lambda cells: plan.answer_of(Row([], [], columns=cells))
+        parts.rewards = RewardFunctions(plan.rewards, *task, tools, step.tally.add)
+        weights = zip(plan.rewards, options.reward_weights or [1.0] * len(plan.rewards), strict=True)
+        group = options.num_generations, options.scale_rewards
+        step.rollout = RewardedRollout(
+            step.rollout, parts.rewards, {f.name: w for f, w in weights}, *group, step.tally.add
+        )
+    if options.num_iterations > 1:
+        step.rollout = parts.reuse = ReusedRollout(step.rollout, options.num_iterations, term.take)
+        copies = plan.args.teacher_offload or any(each.shard for each in plan.teachers)
+        step.teacher = RememberingTeacher(step.teacher, parts.reuse.ends_rollout, copies)
+    return parts

@@ -1,0 +1,112 @@
+"""The parts of the loss that read only the log-probabilities of the student's own tokens. They share one pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..losses.single_pass import ByTeacher, Targets, weighted_log_probs
+from ..losses.top_k import TopK
+from ..types import ADVANTAGES, LOGITS, SAMPLING_LOG_PROBS, Packed, Row, Scores, Stats, count_targets
+
+
+@dataclass(frozen=True)
+class _Known:
+    """For each target."""
+
+    is_own: Tensor  # Whether the student sampled it.
+    then: Tensor | None  # Its log-probability when it was sampled. None if the student has not changed since.
+    teachers: Tensor | None
+    advantages: Tensor | None
+
+
+@dataclass
+class SampledTokensTerm:
+    """`distill_weight` times an estimate of reverse KL, plus `policy_weight` times GRPO's clipped objective.
+
+    Both weigh a token by how much likelier it has become since it was sampled. A row that lacks its
+    `SAMPLING_LOG_PROBS` has just been sampled, so the pass finds them. With `remembers`, it keeps them for `take`.
+    """
+
+    vocab: int
+    temperature: float = 1.0  # Of sampling, which is the policy.
+    distill_weight: float = 0.0
+    most_weight: float | None = 2.0  # For the estimate's importance weights.
+    policy_weight: float = 0.0
+    clip: tuple[float, float] = (0.8, 1.2)  # For the policy's ratios.
+    remembers: bool = False
+    _found: list[tuple[Sequence[Row], Tensor]] = field(default_factory=list)
+
+    reads = frozenset({LOGITS})
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({LOGITS} if self.distill_weight else ())
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return count_targets(rows)
+
+    def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
+        logits, known = student.projection, self._known(teacher, packed, student.projection.hidden.device)
+        logits = replace(logits, squash=logits.squash.at_temperature(self.temperature))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.distill_weight or self.policy_weight)):
+            surrogate, each = weighted_log_probs(
+                logits, self.vocab, packed.labels.to(logits.hidden.device), lambda *at: -self._parts(known, *at)[1]
+            )
+        log_probs = -each[:, 1]
+        if self.remembers and known.then is None:
+            self._found.append((packed.rows, log_probs))
+        values, _, logs = self._parts(known, slice(None), log_probs)
+        stats = {name: (x.masked_fill(~known.is_own, 0).sum(), known.is_own.sum()) for name, x in logs.items()}
+        stats["entropy"] = each[:, 2].sum(), known.is_own.new_full((), len(each), dtype=torch.long)
+        return (values.sum() + (surrogate - surrogate.detach())) / count, stats
+
+    def _known(self, teacher: Scores, packed: Packed, device: torch.device) -> _Known:
+        def per_token(name: str) -> Tensor | None:
+            return packed.per_token(name, 0.0).to(device) if any(name in r.per_token for r in packed.rows) else None
+
+        is_own = packed.per_row([row.source == "student" for row in packed.rows]).to(device).bool()
+        teachers = _teachers_log_probs(teacher.logits).to(device) if self.distill_weight else None
+        return _Known(is_own, per_token(SAMPLING_LOG_PROBS), teachers, per_token(ADVANTAGES))
+
+    def _parts(self, known: _Known, rows: slice, log_probs: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Each token's loss, its slope in the token's log-probability, and what is logged of it."""
+        is_own, values = known.is_own[rows], torch.zeros_like(log_probs)
+        drift = values if known.then is None else (log_probs - known.then[rows]).masked_fill(~is_own, 0)
+        ratio, slopes = drift.exp(), values
+        logs = {"policy_drift": drift.abs()} if self.remembers else {}
+        if known.teachers is not None:
+            # Over the student's draws of one token, the mean of this slope's gradient is the gradient of reverse KL.
+            estimate = ratio.clamp(max=self.most_weight or torch.inf) * (log_probs - known.teachers[rows])
+            values = slopes = self.distill_weight * estimate
+            logs["divergence"] = estimate
+        if self.policy_weight:
+            advantages = torch.zeros_like(ratio) if known.advantages is None else known.advantages[rows]
+            free, clipped = -ratio * advantages, -ratio.clamp(*self.clip) * advantages
+            logs |= {"policy_loss": torch.maximum(free, clipped), "policy_clipped": (clipped > free).to(ratio)}
+            values = values + self.policy_weight * logs["policy_loss"]
+            slopes = slopes + self.policy_weight * free.masked_fill(clipped > free, 0)
+        return values.masked_fill(~is_own, 0), slopes.masked_fill(~is_own, 0), logs
+
+    def take(self) -> list[tuple[Row, list[float]]]:
+        """The log-probabilities that were found since the last call, for each row's targets."""
+        found, self._found = self._found, []
+        return [
+            (row, own.tolist())
+            for rows, values in found
+            for row, own in zip(rows, values.cpu().split([len(row.supervised) for row in rows]), strict=True)
+        ]
+
+
+def _teachers_log_probs(targets: Targets | None) -> Tensor:
+    if isinstance(targets, ByTeacher):
+        order = torch.cat([own for own, _ in targets.parts.values()])
+        return torch.cat([_teachers_log_probs(part).to(order.device) for _, part in targets.parts.values()])[
+            order.argsort()
+        ]
+    if not isinstance(targets, TopK) or targets.ids.shape[1] != 1:
+        raise ValueError(
+            "`sampled_token` needs a teacher that yields a `Projection`, or a `TopK` of each target alone."
+        )
+    return targets.log_probs[:, 0]
