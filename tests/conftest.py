@@ -24,6 +24,8 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     """A folder of tiny saved models, each with its tokenizer."""
-    from tests.tiny import save_zoo
+    from tests import agent, tiny
 
-    return save_zoo(tmp_path_factory.mktemp("zoo"))
+    folder = tiny.save_zoo(tmp_path_factory.mktemp("zoo"))
+    agent.save_models(folder / "agent")
+    return folder

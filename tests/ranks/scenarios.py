@@ -543,7 +543,7 @@ def tools_with_different_numbers_of_turns(at):
         real(self, rows, replace(sampling, max_length=1), seed)
         return script.completions(rows, sampling, seed)
 
-    models = agent.save_models(at.folder / f"models{rank()}")
+    models = at.zoo / "agent"
     options = {"ds3_gather_for_generation": False, "distillation_mode": "sampled_token", "shuffle_dataset": False}
     args = gkd_plus.DistillationConfig(str(at.folder / "run"), **at.args(learning_rate=0.02, **options))
     rows = [{"prompt": tiny.chat(word)} for word in turns]

@@ -17,9 +17,9 @@ TURNS = {
 ROWS = [{"prompt": tiny.chat(word), "goal": 2 + i} for i, word in enumerate(TURNS)]
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return agent.save_models(tmp_path_factory.mktemp("agent"))
+@pytest.fixture
+def models(zoo):
+    return zoo / "agent"
 
 
 def build(models, folder, rows=ROWS, turns=TURNS, teacher="teacher", parts=None, **options):
