@@ -39,11 +39,14 @@ METHODS: dict[str, dict[str, Any]] = {
     "exact-server": PROMPTED | {"served": True},
     "top-k-server": PROMPTED | {"served": True, "loss_top_k": 20},
     "baked-prompt": PROMPTED | {"teacher_model_kind": "base"},
+    "sampled-token": PROMPTED | {"distillation_mode": "sampled_token", "beta": 1.0, "temperature": 1.0},
+    "reused": PROMPTED | {"num_iterations": 2},
+    "rewarded": {"lmbda": 1.0, "reward_funcs": ["answer_match"], "num_generations": 4},
     "trl-on-policy": {"beta": 0.5, "temperature": 0.9},  # With TRL's own DistillationTrainer.
 }
 DTYPE = "bfloat16" if CUDA else "float32"
 FOLDER = RESULTS / "quality"
-KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_")
+KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_", "reward")
 
 
 def loaded(name: str) -> Any:

@@ -8,7 +8,6 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from .distributed import gathered, rank, world_size
 from .trainers.bridge import Bridge
-from .types import Row
 
 
 class LogCompletionsCallback(trl.LogCompletionsCallback):
@@ -34,8 +33,8 @@ class LogCompletionsCallback(trl.LogCompletionsCallback):
             )
             sampling = replace(sampling, config=config)
         indices = range(rank(), len(self.eval_dataset), world_size())
-        prompts = [read([self.eval_dataset[index]])[0].prompt for index in indices]
-        rows = [Row([], [], prompt) for prompt in prompts]
+        rows = [read([self.eval_dataset[index]])[0] for index in indices]
+        prompts = [row.prompt for row in rows]
         completions = trainer.distillation_parts.student_writer.completions(rows, sampling, args.seed + rank())
         decode = trainer.distillation_parts.plan.student.tokenizer.decode
         for _, prompt, completion in sorted(gathered(list(zip(indices, prompts, completions, strict=True)))):

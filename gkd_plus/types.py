@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .losses.functional import IGNORE
 from .losses.single_pass import Projection, Targets
+from .pictures import Picture
 
 # What a model can be asked for. Terms name these in `needs` and `reads`, and teachers in `provides`.
 LOGITS = "logits"  # Of the targets: a student's as a `Projection`, and a teacher's as any `Targets`.
@@ -60,6 +61,12 @@ class Row:
     columns: Mapping[str, Any] = field(default_factory=dict)  # The data set's cells, and a collator's own keys.
     per_token: Mapping[str, Sequence[float]] = field(default_factory=dict)  # Each has one value for each label.
     collated: Collated | None = None
+    images: tuple[Picture, ...] = ()  # Those whose tokens are in the prompt, in order.
+
+    @property
+    def image_key(self) -> bytes:
+        """Rows with the same tokens may still show different images."""
+        return b"".join(image.digest for image in self.images)
 
     @cached_property
     def supervised(self) -> list[int]:

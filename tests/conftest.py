@@ -24,8 +24,9 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     """A folder of tiny saved models, each with its tokenizer."""
-    from tests import agent, tiny
+    from tests import agent, seeing, tiny
 
     folder = tiny.save_zoo(tmp_path_factory.mktemp("zoo"))
     agent.save_models(folder / "agent")
+    seeing.save_models(folder)
     return folder

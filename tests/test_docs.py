@@ -61,7 +61,9 @@ def workplace(zoo, tmp_path, monkeypatch):
 def test_python_snippets_run(page, workplace):
     for block in blocks(page, "python"):
         shorter = rf"\1, max_steps=1, use_cpu={not torch.cuda.is_available()}"
-        block = re.sub(r'((?:GKD|SFT|Embedding)Config\("[^"]*")', shorter, block.replace(", max_steps=100", ""))
+        block = re.sub(
+            r'((?:GKD|Distillation|SFT|Embedding)Config\("[^"]*")', shorter, block.replace(", max_steps=100", "")
+        )
         exec(block, {})
         saved = re.search(r'Config\("([^"]*)".*save_model\(\)', block, re.S)
         assert saved is None or any(Path(saved[1]).glob("*.safetensors"))
@@ -86,7 +88,8 @@ def test_commands_run(page, workplace):
             assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
         elif (words := own_command(line)) and words != ["check"]:  # `tests/cli/test_check.py` runs that.
             shorter = [] if words[0] in ("shrink", "report", "init", "copy", "generate") else ["--max_steps=1"]
-            run(words + shorter + ["--max_new_tokens=4"] * bool(shorter and words[0] not in ("embedding", "sft")))
+            length = "max_completion_length" if words[0] == "distillation" else "max_new_tokens"
+            run(words + shorter + [f"--{length}=4"] * bool(shorter and words[0] not in ("embedding", "sft")))
 
 
 @pages_with("yaml")

@@ -9,6 +9,7 @@ from ..data.lengths import cut_middle
 from ..data.teacher_prompt import TeacherPrompt, answer_places, paired_answers
 from ..losses.functional import IGNORE
 from ..losses.pooled import Chunk
+from ..pictures import Picture
 from ..types import FILLER, Row
 from .aligner import Aligner
 from .translation import Link
@@ -49,7 +50,10 @@ class RowAligner:
     def asked(self, row: Row) -> Row:
         """For the teacher to answer."""
         ids = self.prompt.encoded(row.columns).prompt_ids if self.is_chat(row) else self._plain(row, row.prompt)
-        return Row(ids, [IGNORE] * len(ids), ids, row.source, row.columns)
+        return Row(ids, [IGNORE] * len(ids), ids, row.source, row.columns, images=self._images(row))
+
+    def _images(self, row: Row) -> tuple[Picture, ...]:
+        return self.prompt.encoder.images_of(row.columns)
 
     def __call__(self, row: Row) -> AlignedRow:
         if not row.supervised:
@@ -71,7 +75,7 @@ class RowAligner:
             done += len(own)
             result.due += len(own) - translation.of_template
         labels = [token if place in read else IGNORE for place, token in enumerate(ids[:limit])]
-        return replace(result, row=Row(ids[:limit], labels, [], row.source, row.columns))
+        return replace(result, row=Row(ids[:limit], labels, [], row.source, row.columns, images=self._images(row)))
 
     def _answers(self, row: Row, in_turn: bool) -> list[_Answer]:
         if not in_turn:

@@ -33,14 +33,14 @@ def cache(recipe: Recipe) -> None:
     if not all(hasattr(data, "__len__") for data in (training, held_out) if data is not None):
         raise ValueError("A stream cannot be cached. Turn `dataset_streaming` off for this command.")
     root, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
-    plan = recipe.plan()
+    plan = recipe.plan(training, held_out)
     for teacher in plan.teachers:
         if teacher.kind or (teacher.server is not None and not teacher.server.is_exact):
             raise ValueError(
                 f"A cache holds the hidden states of a model that has a name, which {teacher.server or teacher.name} "
                 "cannot fill it with. Name the model, and load it here or serve it for its hidden states."
             )
-    splits = (_sft_splits if recipe.job == "sft" else _splits)(plan, training, held_out)
+    splits = (_sft_splits if recipe.job == "sft" and not plan.student.eyes else _splits)(plan, training, held_out)
     one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
     precision = {"mixed_precision": args.mixed_precision, "deepspeed_plugin": args.deepspeed_plugin}
     accelerator = Accelerator(gradient_accumulation_plugin=one_batch, **precision)
@@ -50,10 +50,10 @@ def cache(recipe: Recipe) -> None:
 
 def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], accelerator: Accelerator) -> None:
     assert teacher.info is not None
-    built, prompt = separate_teacher(plan, teacher, accelerator), plan.teacher_prompt()
+    built, prompt = separate_teacher(plan, teacher, accelerator), plan.teacher_prompt(teacher)
     built = built if prompt is None else PromptedTeacher(built, prompt)
     size, seed = plan.args.per_device_eval_batch_size, plan.args.seed
-    writer = CacheWriter(folder, built, plan.as_teacher_sees(), size, seed, teacher.served_context)
+    writer = CacheWriter(folder, built, plan.as_teacher_sees(teacher), size, seed, teacher.served_context)
     manifest = writer.write(splits, teacher.info, fingerprint_of(teacher))
     if rank() == 0:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
@@ -65,7 +65,7 @@ def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], 
 
 def _splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:
     reader = RowReader(RowCollator(plan.encoder(training=False), plan.batches), plan.batches)
-    sampling = sampling_of(plan, plan.student.generation_config) if plan.args.seq_kd else None
+    sampling = sampling_of(plan, plan.student.generation_config) if plan.generation and plan.args.seq_kd else None
     return splits_of(plan.prepare(training, "train"), plan.prepare(held_out, "eval"), reader, sampling)
 
 

@@ -53,13 +53,13 @@ def _samples_folder(run: Path, student: str) -> Path:
 def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, dict[str, float]]:
     """Writes each model's samples to the run's folder, and returns its means."""
     recipe = _for_sampling(recipe)
-    plan, kind = recipe.plan(quiet=True, needs_teacher=False), _Judge if recipe.job == "gkd" else None
+    plan, kind = recipe.plan(None, held_out, quiet=True, needs_teacher=False), _Judge if recipe.job == "gkd" else None
     rows = plan.prepare(held_out, "eval")
     check_own_metrics(plan, rows)
     base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
     results = {"base": _sample_metrics(base, "base")}
     teachers = {"teacher": teachers_sample_metrics(base)} if base.distillation_parts.writing_teacher else {}
-    loaded = {"processing_class": base.processing_class}
+    loaded = {} if plan.student.eyes else {"processing_class": base.processing_class}
     if base.teacher_model is not None:
         loaded["teacher_model"] = base.teacher_model
         recipe.args.teacher_model_init_kwargs = None

@@ -1,6 +1,7 @@
 """`gkd-plus inspect`: what a recipe would train on, without loading any weights."""
 
 import os
+import re
 import sys
 from collections import Counter, defaultdict
 from itertools import groupby
@@ -12,7 +13,7 @@ from datasets import Dataset
 
 from .._compat import use_one_gpu
 from ..data.collator import RowCollator
-from ..data.prepare import Rows, is_prepared, named_splits, tokenized
+from ..data.prepare import Rows, is_prepared, named_splits, tokenized, undecoded
 from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
 from ..setup.metric_checks import check_rewards
@@ -32,7 +33,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     """Raises what training would raise."""
     use_one_gpu(recipe.args)  # How the run is launched is not known yet.
     training, held_out = recipe.datasets()
-    plan = recipe.plan(quiet=True)
+    plan = recipe.plan(training, held_out, quiet=True)
     print(printable(f"Student: {plan.student.name}"))
     for each in plan.teachers:
         served = f", at {each.server}" if each.server else ""
@@ -47,11 +48,12 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     recipe.check_metrics(plan, held_out)
     check_rewards(plan, training)
     splits = {name: _opening(dataset, name) for name, dataset in named_splits(training, held_out)}
-    if recipe.job == "sft":
+    by_trl = recipe.job == "sft" and not plan.student.eyes
+    if by_trl:
         splits = sft_rows(plan, splits["train"], splits.get("eval"))
     longest = 0
     for split, dataset in splits.items():
-        if recipe.job == "sft":
+        if by_trl:
             print(f"\n{split} set: {len(dataset):,} {'packed ' * ('seq_lengths' in dataset.column_names)}rows.")
         else:
             dataset = _show_findings(plan, dataset, split)
@@ -93,7 +95,13 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
             lengths["prompt"].append(pc.list_value_length(part["prompt_ids"]).to_numpy())
         owners = pc.list_parent_indices(part["labels"]).to_numpy()[pc.list_flatten(part["labels"]).to_numpy() != IGNORE]
         lengths["supervised"].append(np.bincount(owners, minlength=len(part)))
+        if eyes := plan.student.eyes:
+            lengths["image"].append([ids.count(eyes.image_id) for ids in part["input_ids"].to_pylist()])
     joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
+    if plan.student.eyes:
+        collator = RowCollator(plan.encoder(training=True), plan.batches)
+        joined["images"] = np.array([len(collator.rows([item])[0].images) for item in undecoded(prepared)])
+        print(f"{joined['images'].sum():,} images in {(joined['images'] > 0).sum():,} rows.")
     points = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))
     for index in range(min(rows, len(prepared))):
@@ -119,7 +127,8 @@ def _teacher_of(plan: Plan, row: Row) -> TeacherPlan:
 def _teachers_view(plan: Plan, row: Row) -> str:
     if aligner := plan.row_aligner(_teacher_of(plan, row)):
         return two_tokenizations.side_by_side(aligner, row)
-    return f"As the teacher sees it:\n{_highlighted(plan, vars(plan.as_teacher_sees()(row)))}"
+    teacher = _teacher_of(plan, row)
+    return f"As the teacher sees it:\n{_highlighted(plan, vars(plan.as_teacher_sees(teacher)(row)))}"
 
 
 def _highlighted(plan: Plan, row: dict[str, Any]) -> str:
@@ -129,7 +138,14 @@ def _highlighted(plan: Plan, row: dict[str, Any]) -> str:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marked = "\x1b[32m[[{}]]\x1b[0m" if colour else "[[{}]]"
     runs = [(on, [token for token, _ in run]) for on, run in groupby(pairs, key=lambda pair: pair[1])]
-    return "".join((marked if on else "{}").format(printable(plan.student.tokenizer.decode(ids))) for on, ids in runs)
+    return "".join(
+        (marked if on else "{}").format(_shortened(printable(plan.student.tokenizer.decode(ids)))) for on, ids in runs
+    )
+
+
+def _shortened(text: str) -> str:
+    """An image has one token many times over."""
+    return re.sub(r"(<[^<>\s]+>)\1{3,}", lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
 
 
 def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:

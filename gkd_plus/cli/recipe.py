@@ -92,13 +92,13 @@ class Recipe:
         """For commands that do not train. Trainer refuses a quantized model that has no adapter."""
         return get_peft_config(self.model) if self.model.load_in_4bit or self.model.load_in_8bit else None
 
-    def plan(self, quiet: bool = False, needs_teacher: bool = True) -> Plan:
+    def plan(self, *data: Rows, quiet: bool = False, needs_teacher: bool = True) -> Plan:
         options = {
             "seq2seq": self.job == "seq2seq",
             "quiet": quiet,
             "needs_teacher": needs_teacher and self.job != "sft",
         }
-        plan = make_plan(self.args, self.model.model_name_or_path, **options)
+        plan = make_plan(self.args, self.model.model_name_or_path, data=data, **options)
         if self.samples is not None:
             plan.metrics = resolve_metrics(self.samples.eval_metrics)
         return plan

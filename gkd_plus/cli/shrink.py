@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from ..models.shrink import LAYER_MAP, shrink_model
-from ..teachers.compatibility import describe
+from ..teachers.compatibility import describe, find_processor
 
 
 def shrink(teacher: str, output_dir: str, layers: str, encoder_layers: str | None) -> None:
@@ -23,7 +23,7 @@ def shrink(teacher: str, output_dir: str, layers: str, encoder_layers: str | Non
     kind = getattr(transformers, (info.config.architectures or [""])[0], transformers.AutoModel)
     with torch.no_grad():
         student = shrink_model(kind.from_pretrained(teacher), *wanted)
-    for part in filter(None, (student, info.tokenizer)):
+    for part in filter(None, (student, info.tokenizer, find_processor(info))):
         part.save_pretrained(output_dir)
     kept = {key: value for key, value in getattr(student.config, LAYER_MAP).items() if key != "format_version"}
     print(f"Saved {student.num_parameters():,} parameters to {output_dir}, keeping {kept}.")

@@ -22,7 +22,7 @@ def train(job: str, argv: list[str] | None = None) -> None:
     args, folder = recipe.args, Path(recipe.args.output_dir)
     training, held_out = recipe.datasets()
     if job != "embedding" and (recipe.metrics or args.metric_for_best_model):
-        recipe.check_metrics(recipe.plan(quiet=True), held_out)
+        recipe.check_metrics(recipe.plan(training, held_out, quiet=True), held_out)
     _train_and_save(recipe, training, held_out)
     if recipe.samples is not None and recipe.metrics:
         measure_models(recipe, args.output_dir, held_out)

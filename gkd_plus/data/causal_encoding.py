@@ -60,12 +60,19 @@ class CausalEncoder(Encoder):
                 # It may keep the tool calls and still lose the tools, which is the same finding.
                 if left < found or (left == found and len(other.text) > len(chat.text)):
                     chat, found = other, left
-        if self.always_samples and self.loss_on == "all_turns":
-            earlier = [past for _, past in chat.wanted_answers(last_only=False) if past < len(messages)]
-            found |= {EARLIER_TURNS} if earlier else set()
+        return Draft([chat.prompt, chat.text], chat, found | self._findings_about_turns(chat))
+
+    def _findings_about_turns(self, chat: Chat) -> set[str]:
+        found, messages = set(), chat.messages
+        earlier = [past for _, past in chat.wanted_answers(last_only=False) if past < len(messages)]
+        if earlier and self.always_samples and self.loss_on == "all_turns":
+            found.add(EARLIER_TURNS)
         if any(0 < sum(map(is_masked, messages[first:past])) < past - first for first, past in chat.answers):
             found.add(PARTLY_MASKED)
-        return Draft([chat.prompt, chat.text], chat, found)
+        return found
+
+    def _cut(self, chat: Chat, room: int) -> Chat | None:
+        return cut_conversation(chat, room)
 
     def _loses_part_of_an_answer(self, chat: Chat, found: set[str]) -> bool:
         """Whether a turn that gets a loss has reasoning or a tool call that the template has left out."""
@@ -125,7 +132,7 @@ class CausalEncoder(Encoder):
     def _conversation(self, example: Example, chat: Chat, prompt: Tokens, whole: Tokens) -> Encoded:
         room = self.budget.prompt_room(max(1, len(whole.ids) - len(prompt.ids)))
         if cut := len(prompt.ids) > room:
-            if (shorter := cut_conversation(chat, room)) is None:
+            if (shorter := self._cut(chat, room)) is None:
                 return Encoded()
             chat, (prompt, whole) = shorter, self.tokenize([shorter.prompt, shorter.text])
         labels = [IGNORE] * len(whole.ids)

@@ -58,6 +58,7 @@ class Chat:
             text = self.tokenizer.apply_chat_template(self.dialect.adapted(messages), **options)
         except REFUSALS as error:
             raise RowError(f"the chat template refuses it ({error}). Change the row or `chat_template_path`.") from None
+        text = self.dialect.finished(text, messages)
         # A few templates add the generation prompt whether it is asked for or not.
         header = None if prompt else _HEADER.search(text[-100:])
         return text.removesuffix(header[0]) if header and self.prompt.endswith(header[0]) else text

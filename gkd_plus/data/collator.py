@@ -10,7 +10,7 @@ from ..types import Row
 from .batches import CausalBatches, Tensors
 from .causal_encoding import CausalEncoder
 from .encoding import Encoder
-from .formats import Item, cells_of
+from .formats import FOLDER_COLUMN, Item, cells_of
 from .lengths import Budget
 from .prepare import encoded_item, own_cells
 
@@ -35,11 +35,13 @@ class RowCollator:
         else:
             encoded, columns = self.encoder(items, range(len(items))), [cells_of(item) for item in items]
         rows = []
-        for index, (each, cells) in enumerate(zip(encoded, columns, strict=True)):
+        for index, (each, cells, item) in enumerate(zip(encoded, columns, items, strict=True)):
             if not each.input_ids:
                 raise ValueError(f"Row {index} of the batch is blank, or `max_length` is too small for its template.")
             row = self.batches.row(each.input_ids, each.labels, each.prompt_ids)
-            rows.append(replace(row, columns=cells, per_token=each.per_token))
+            with_folder = cells | {FOLDER_COLUMN: item.get(FOLDER_COLUMN)}
+            images = self.encoder.images_of(with_folder)  # A teacher that reads them again needs the folder too.
+            rows.append(replace(row, columns=with_folder if images else cells, per_token=each.per_token, images=images))
         return rows
 
 

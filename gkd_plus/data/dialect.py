@@ -34,6 +34,10 @@ class Dialect:
     def adapted(self, messages: list[Message]) -> list[Message]:
         return [self._message(dict(message)) for message in messages]
 
+    def finished(self, text: str, messages: list[Message]) -> str:
+        """From what the template made of the `messages`."""
+        return text
+
     def closer(self, answer: Message) -> str:
         return dict(self.closers).get("tool" if answer.get("tool_calls") else "user", "")
 

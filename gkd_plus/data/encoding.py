@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from transformers import PreTrainedTokenizerBase
 
 from ..losses.functional import IGNORE
+from ..pictures import Picture
 from .chat import Chat, Span
 from .episodes import TemplateDefaults
 from .findings import (
@@ -90,6 +91,9 @@ class Encoder:
         example = read_example(cells, self.columns, self.text_field)
         return example and self.defaults.applied(example, cells)
 
+    def images_of(self, cells: Item) -> tuple[Picture, ...]:
+        return ()
+
     def __call__(self, rows: Sequence[Item], indices: Sequence[int], split: str = "batch") -> list[Encoded]:
         results, waiting, size = [], [], 0
         for row, index in zip(rows, indices, strict=True):
@@ -146,8 +150,11 @@ class Encoder:
                 "it has a prompt but no answer. Prompt-only rows train when every step generates, so set `lmbda=1` or "
                 "`seq_kd=True`. If the answer is in another column, name it in `dataset_columns`."
             )
-        ids = {*encoded.input_ids, *encoded.labels, *encoded.prompt_ids} - {IGNORE}
-        refuse_unshared(ids, self.tokenizer, self.vocab, self.student_only)
+        refuse_unshared(self._shared_ids(encoded) - {IGNORE}, self.tokenizer, self.vocab, self.student_only)
+
+    def _shared_ids(self, encoded: Encoded) -> set[int]:
+        """Those that a teacher must know too."""
+        return {*encoded.input_ids, *encoded.labels, *encoded.prompt_ids}
 
 
 def has_unknown_token(tokenizer: PreTrainedTokenizerBase, text: str, ids: list[int]) -> bool:

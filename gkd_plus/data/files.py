@@ -18,7 +18,7 @@ from datasets import Dataset, Features, IterableDataset, Value, load_dataset
 from fsspec.compression import compr
 
 from .csv_rows import csv_rows
-from .formats import JSON_COLUMN, PLACE_COLUMN
+from .formats import FOLDER_COLUMN, JSON_COLUMN, PLACE_COLUMN
 from .json_rows import json_rows, wrapper_keys
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -69,7 +69,7 @@ def read_file(path: Path, streaming: bool = False, part: str | None = None) -> D
     """`part` is one of the file's `parts_of`, if it has any."""
     if kind_of(path) == ".parquet":
         return load_dataset("parquet", data_files=glob.escape(str(path.absolute())), split="train", streaming=streaming)
-    features = Features({JSON_COLUMN: Value("string"), PLACE_COLUMN: Value("string")})
+    features = Features({name: Value("string") for name in (JSON_COLUMN, PLACE_COLUMN, FOLDER_COLUMN)})
     stat = path.stat()
     stamp = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns  # It keys the cache.
     if next(_packed(str(path), part, stamp), None) is None:
@@ -88,4 +88,4 @@ def _packed(name: str, part: str | None, stamp: tuple[int, ...]) -> Iterator[dic
     delimiter = {".csv": ",", ".tsv": "\t"}.get(kind_of(path))
     with _data_file(path) as file:
         for place, text in csv_rows(file, path.name, delimiter) if delimiter else json_rows(file, path.name, part):
-            yield {JSON_COLUMN: text, PLACE_COLUMN: f"{path.name}, {place}"}
+            yield {JSON_COLUMN: text, PLACE_COLUMN: f"{path.name}, {place}", FOLDER_COLUMN: str(path.parent)}

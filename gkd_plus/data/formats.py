@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..losses.functional import IGNORE
+from ..pictures import Picture
 from .findings import NULLS, UNUSED, finding
 from .json_text import MAX_ROW_SIZE, checked_size, loads
 from .messages import Message, RowError, as_text, has_null_arguments, parsed, read_message, reasoning_of, without_nulls
@@ -14,6 +15,7 @@ from .messages import Message, RowError, as_text, has_null_arguments, parsed, re
 MAX_TURNS = 2_000
 # How `files.read_file` hands over rows of any shape, and the names of the cells that a mixture keeps of them.
 JSON_COLUMN, PLACE_COLUMN, KEEP_COLUMN = "__row__", "__place__", "__keep__"
+FOLDER_COLUMN = "__folder__"  # The file's, where the paths of its images start.
 
 # Each format's columns, in order of precedence. The first column identifies the format.
 FORMATS = {
@@ -26,6 +28,7 @@ FORMATS = {
     "text": ("text",),
 }
 COLUMNS = [*(name for names in FORMATS.values() for name in names), "system", "tools", "chat_template_kwargs"]
+COLUMNS += ["image", "images"]
 BESIDE_TURNS = ("system", "tools", "functions", "history", "chat_template_kwargs")
 _DOLLY = {"context": "input", "response": "output"}  # Its names for Alpaca's columns.
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -49,6 +52,7 @@ class Example:
     attention_mask: list[int] | None = None
     per_token: dict[str, list[float]] = field(default_factory=dict)  # Beside token ids: a number for each label.
     findings: frozenset[str] = frozenset()
+    images: tuple[Picture, ...] = ()  # Each has a mark in the text of the `messages`.
 
     @property
     def question(self) -> str | None:
@@ -75,7 +79,11 @@ def cells_of(row: Item) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object with named columns, not {type(row).__name__}.")
     if not row.get(JSON_COLUMN):
-        return {name: value for name, value in row.items() if name not in (JSON_COLUMN, PLACE_COLUMN, KEEP_COLUMN)}
+        return {
+            name: value
+            for name, value in row.items()
+            if name not in (JSON_COLUMN, PLACE_COLUMN, KEEP_COLUMN, FOLDER_COLUMN)
+        }
     cells = loads(row[JSON_COLUMN])
     return {name: cells.get(name) for name in json.loads(row[KEEP_COLUMN])} if row.get(KEEP_COLUMN) else cells
 
@@ -158,7 +166,7 @@ def _example(kind: str, cells: dict[str, Any]) -> Example:
         return _tokens(cells)
     if kind == "text":
         return Example(kind, text=as_text(cells["text"], "text"))
-    prompt, completion = (_turns_if_any(cells.get(name)) for name in ("prompt", "completion"))
+    prompt, completion = (turns_if_any(cells.get(name)) for name in ("prompt", "completion"))
     if kind == "prompt/completion" and not isinstance(prompt, list) and not isinstance(completion, list):
         completion = None if completion is None else as_text(completion, "completion")
         return Example(kind, prompt=as_text(prompt, "prompt"), completion=completion)
@@ -177,7 +185,7 @@ def _example(kind: str, cells: dict[str, Any]) -> Example:
     return _conversation(kind, turns, cells)
 
 
-def _turns_if_any(value: Any) -> Any:
+def turns_if_any(value: Any) -> Any:
     if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value):
         return parsed({"turns": value}, "turns", list)
     return [value] if isinstance(value, dict) else value

@@ -67,4 +67,6 @@ def rows_of(batch: Tensors, batches: CausalBatches) -> list[Row]:
 def _with_what_tensors_lack(row: Row, before: Row) -> Row:
     per_token = {name: values for name, values in before.per_token.items() if len(values) == len(row.labels)}
     columns = {**before.columns, **row.columns}
-    return replace(row, source=before.source, columns=columns, per_token={**per_token, **row.per_token})
+    return replace(
+        row, source=before.source, columns=columns, images=before.images, per_token={**per_token, **row.per_token}
+    )

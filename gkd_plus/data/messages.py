@@ -19,6 +19,10 @@ class RowError(ValueError):
 def as_text(value: object, name: str) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
         return "".join(part.get("text") or "" for part in value)
+    if isinstance(value, list) and any(isinstance(part, dict) and "image" in str(part.get("type")) for part in value):
+        raise RowError(
+            f"`{name}` holds an image, which this run cannot take. See docs/vision.md for the runs that can."
+        )
     if not isinstance(value, str | int | float):
         raise RowError(f"`{name}` must be text, but is {str(value)[:80]}.")
     return json.dumps(value) if isinstance(value, bool) else str(value)

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from datasets import Dataset, Features, IterableDataset, List, Value, concatenate_datasets
+from datasets import Dataset, Features, Image, IterableDataset, List, Value, concatenate_datasets
 from transformers import PreTrainedTokenizerBase
 
 from ..distributed import main_first
 from .encoding import Encoded, Encoder, naming, refuse_unshared
 from .formats import Item, cells_of, unpack
+from .images import storable
 from .summary import FINDINGS, reporting_stream, summarized
 
 _IDS = List(Value("int32"))
@@ -70,7 +71,9 @@ def prepare_dataset(
     elif not isinstance(dataset, Dataset | IterableDataset):
         items = [dataset[i] for i in range(len(dataset))]
         names = dict.fromkeys(name for item in items for name in item)  # `from_list` reads only the first row's.
-        dataset = Dataset.from_list([names | dict(item) for item in items], on_mixed_types="use_json")
+        dataset = Dataset.from_list(
+            [names | {k: storable(x) for k, x in item.items()} for item in items], on_mixed_types="use_json"
+        )
 
     def stream() -> IterableDataset:
         encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
@@ -102,7 +105,7 @@ def tokenized(
         raise ValueError(f"The {split} set is empty.")
     encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
     size, columns = rows_at_once(dataset), dataset.column_names
-    mapped = dataset.map(
+    mapped = undecoded(dataset).map(
         encode,
         batched=True,
         batch_size=size,
@@ -115,6 +118,16 @@ def tokenized(
     )
     source = dataset.with_format(None).rename_columns({name: _ASIDE + name for name in _RESERVED & set(columns)})
     return concatenate_datasets([mapped.with_format(None), source], axis=1)  # This copies nothing.
+
+
+def undecoded(dataset: Rows) -> Rows:
+    """Its image columns give the files' bytes. The encoder then decodes one at a time, and can name a damaged one."""
+    for name, feature in dict(getattr(dataset, "features", None) or {}).items():
+        if isinstance(feature, Image):
+            dataset = dataset.cast_column(name, Image(decode=False))
+        elif isinstance(feature, List) and isinstance(feature.feature, Image):
+            dataset = dataset.cast_column(name, List(Image(decode=False)))
+    return dataset
 
 
 def rows_at_once(dataset: Dataset) -> int:

@@ -1,4 +1,4 @@
-"""A row as a teacher sees it that has a system prompt or a privileged column of its own."""
+"""A row as a teacher sees it that has a prompt, a template or an image processor of its own."""
 
 import json
 from contextlib import suppress
@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from ..losses.functional import IGNORE
-from ..types import Row, Seq2SeqRow
+from ..types import FILLER, Row, Seq2SeqRow
 from .encoding import Encoded, Encoder, refuse_unshared
 from .findings import LOST, SPECIAL, TEACHER_CUT, finding
-from .formats import Example, Item, cells_of, read_example, unpack
+from .formats import Example, Item, cells_of, unpack
 from .messages import Message, RowError, with_system_prompt
 
 _MARK = "GKD7QP"
@@ -32,6 +32,8 @@ class TeacherPrompt:
 
     def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
         """Checks a row before training, and returns what does not reach the teacher as it was written."""
+        if self._is_plain_text(cells):
+            return set()
         self._refuse_if_student_sees_it(cells)
         own, budget = self.encoded(cells), self.encoder.budget
         if not self.is_seq2seq:
@@ -47,6 +49,11 @@ class TeacherPrompt:
             )
         return found
 
+    def _is_plain_text(self, cells: Item) -> bool:
+        """Which has no template, and to which nothing is added."""
+        example = None if self.system or self.template else self.encoder.read(cells)
+        return example is not None and example.text is not None
+
     def _refuse_if_student_sees_it(self, cells: Item) -> None:
         """Some formats have such a column in their prompt, as Dolly has `context`."""
         marked = {
@@ -54,7 +61,7 @@ class TeacherPrompt:
         }
         example = None
         with suppress(RowError):  # The mark is not what the column must hold.
-            example = read_example(marked, self.encoder.columns, self.encoder.text_field) if self.column else None
+            example = self.encoder.read(marked) if self.column else None
         asked = [turn["content"] for turn in example.messages or () if turn["role"] != "assistant"] if example else []
         if example and _MARK in "".join([example.prompt or "", *asked]):
             raise RowError(
@@ -64,15 +71,18 @@ class TeacherPrompt:
 
     def seen(self, row: Row) -> Row:
         if row.source == "filler":
+            return FILLER if row.images else row  # It would not know the student's tokens for an image.
+        if self._is_plain_text(row.columns):
             return row
         own = self.encoded(row.columns)
         if isinstance(row, Seq2SeqRow):
             return replace(row, input_ids=own.input_ids, prompt=own.prompt_ids, collated=None)
+        images = self.encoder.images_of(row.columns)
         if row.source == "dataset":
-            return _with_targets_of(row, own)
+            return replace(_with_targets_of(row, own), images=images)
         answer = Row([], [], own.prompt_ids).completed(row.input_ids[len(row.prompt) :], row.source)
         labels = answer.labels[: len(own.prompt_ids)] + row.labels[len(row.prompt) :]
-        return replace(answer, labels=labels, columns=row.columns)
+        return replace(answer, labels=labels, columns=row.columns, images=images)
 
     def encoded(self, cells: Item) -> Encoded:
         example = self.encoder.read(cells)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from transformers import PreTrainedTokenizerBase
 
 from ..data.episodes import OBSERVATION, TURNS
+from ..data.formats import FOLDER_COLUMN
 from ..own_code import NamedFunction, awaited, loaded
 from ..types import Row
 from . import text
@@ -34,7 +35,7 @@ class Sample:
 def sample_of(row: Row, question: str, reference: str | None, tokenizer: PreTrainedTokenizerBase) -> Sample:
     """Of a row that a model has answered."""
     completion = tokenizer.decode(row.last_answer, skip_special_tokens=True).strip()
-    columns = {name: cell for name, cell in row.columns.items() if name not in (OBSERVATION, TURNS)}
+    columns = {name: cell for name, cell in row.columns.items() if name not in (OBSERVATION, TURNS, FOLDER_COLUMN)}
     return Sample(
         question, completion, [row.labels[i] for i in row.supervised], reference, columns, row.columns.get(TURNS)
     )

@@ -19,6 +19,7 @@ from .sampler import EvaluationSampler
 from .text import behaviour, reference_scores
 
 _WITH_TEACHER = 8  # So many rows also get the teacher's completion, and each token's divergence.
+_WITH_IMAGES, _IMAGES_A_ROW = 200, 8  # About so many rows keep small copies of their first images.
 
 
 @dataclass
@@ -109,6 +110,8 @@ class SampleEvaluation:
     def _record(self, row: Row, sample: Sample, scores: dict[str, float]) -> Stored:
         record: Stored = {"prompt": self.tokenizer.decode(row.prompt), "question": sample.question}
         record |= {"completion": sample.completion, "reference": sample.reference or "", "scores": scores}
+        if row.images and len(self.records) < _WITH_IMAGES:
+            record["images"] = [image.thumbnail() for image in row.images[:_IMAGES_A_ROW]]
         return record | ({"reference_is_teachers": True} if sample.reference and not self.answer_of(row) else {})
 
     def _pieces(self, ids: list[int]) -> list[str]:
@@ -150,5 +153,9 @@ class SampleEvaluation:
 def _key(row: Row) -> str:
     """Rows with one prompt may still differ in their teacher, or in what it alone sees."""
     return repr(
-        (row.prompt, {name: cell for name, cell in row.columns.items() if isinstance(cell, str | int | list | dict)})
+        (
+            row.prompt,
+            row.image_key,
+            {name: cell for name, cell in row.columns.items() if isinstance(cell, str | int | list | dict)},
+        )
     )

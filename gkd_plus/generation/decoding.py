@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..data.padding import padded_with_mask
 from ..models.tying import without_peft
+from .sight import NO_SIGHT, Sight
 
 _GROWTH = 64
 
@@ -72,12 +73,17 @@ class _RoomyLayer(DynamicLayer):
 
 class CausalDecoding:
     def __init__(
-        self, model: PreTrainedModel, prompts: list[list[int]], device: torch.device, share_prefix: bool
+        self,
+        model: PreTrainedModel,
+        prompts: list[list[int]],
+        device: torch.device,
+        share_prefix: bool,
+        sight: Sight = NO_SIGHT,
     ) -> None:
         self.model, self.cache = model, None
         self.extra = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
         # Padding then lies between the prefix and the rest, which would use up a sliding window.
-        share_prefix &= _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size")
+        share_prefix &= _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size") and not sight
         shared = len(commonprefix([prompt[:-1] for prompt in prompts])) if share_prefix and len(prompts) > 1 else 0  # type: ignore[type-var]
         if shared:
             self.cache = model(
@@ -87,12 +93,17 @@ class CausalDecoding:
         ids, mask = (x.to(device) for x in padded_with_mask([prompt[shared:] for prompt in prompts], 0, left=True))
         self.mask = torch.cat([mask.new_ones(len(mask), shared), mask], 1)
         self.positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, shared:]
-        self.logits = self._forward(ids)
+        images = sight.inputs(model, ids)
+        if images and hasattr(core := without_peft(model).base_model, "get_rope_index"):
+            # An image's tokens lie on a grid, so the text after it goes on from a lower position.
+            self.positions = core.get_rope_index(ids, attention_mask=self.mask, **images)[0]
+        self.logits = self._forward(ids, **images)
+        self.positions = self.positions[0] if self.positions.dim() == 3 else self.positions
         layers = self.cache.layers  # type: ignore[union-attr]
         layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": self.positions}
+    def _forward(self, ids: Tensor, **images: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": self.positions, **images}
         outputs = self.model(**inputs, cache=self.cache, use_cache=True, **self.extra)
         self.cache = outputs.cache
         return outputs.logits[:, -1]

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from .._compat import shadowed
+from ..data.eyes import Eyes
 from ..data.padding import padded_with_mask
 from ..distributed import any_rank, gathered, is_sharded
 from ..models.longrope import longrope_threshold
@@ -21,6 +22,7 @@ from ..models.tying import without_peft
 from ..types import Row
 from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
 from .picking import FILTERS, Picker
+from .sight import NO_SIGHT, Sight
 
 Ids = list[list[int]]
 OwnSampler = Callable[..., tuple[Tensor, Tensor, Tensor]]  # As TRL's `generate_on_policy_outputs`.
@@ -91,7 +93,11 @@ def derived_seed(*parts: int | str) -> int:
     return random.Random(repr(parts)).getrandbits(62)
 
 
-def sample(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int) -> Ids:
+def sample_rows(model: PreTrainedModel, rows: Sequence[Row], sampling: Sampling, seed: int, eyes: Eyes | None) -> Ids:
+    return sample(model, [row.prompt for row in rows], sampling, seed, Sight(eyes, [row.images for row in rows]))
+
+
+def sample(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, sight: Sight = NO_SIGHT) -> Ids:
     """A completion for each prompt, with its stop token if it reached one.
 
     If `model` is sharded, all ranks must call this. They may have different numbers of prompts, even none.
@@ -109,7 +115,11 @@ def sample(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int) 
         for draw, groups in ((_decode if is_fast else _generate, batches), (_generate, [[i] for i in long])):
             rounds = max(gathered([len(groups)])) if synced else len(groups)
             for rows in groups + [[]] * (rounds - len(groups)):
-                drawn = draw(model, [prompts[i] for i in rows] or [[0]], sampling, seed, synced)
+                own, seen = [prompts[i] for i in rows], sight.of(rows)
+                if synced and seen.eyes is not None and not seen:  # Another rank may be running the vision tower.
+                    blank = seen.eyes.blank_row()
+                    own, seen = [*own, blank.prompt], replace(seen, images=[*seen.images, blank.images])
+                drawn = draw(model, own or [[0]], sampling, seed, synced, seen)
                 seed += 1
                 for i, completion in zip(rows, drawn, strict=False):
                     completions[i] = completion
@@ -128,20 +138,22 @@ def _for_generate(model: PreTrainedModel, rows: list[int], prompts: Ids, samplin
     return [batch for _, group in alike for batch in _in_batches(list(group), sampling.batch_size)]
 
 
-def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
+def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool, sight: Sight) -> Ids:
     batch: CausalDecoding | Seq2SeqDecoding
-    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    distinct = [list(prompt) for prompt in places]  # The samples of one prompt share its computation.
+    keys = list(zip(map(tuple, prompts), sight.keys(len(prompts)), strict=True))
+    places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    firsts = [keys.index(key) for key in places]  # The samples of one prompt share its computation.
+    distinct = [prompts[i] for i in firsts]
     if model.config.is_encoder_decoder:
         batch, seen = (
             Seq2SeqDecoding(model, distinct, sampling.device),
             [[model.config.decoder_start_token_id]] * len(prompts),
         )
     else:  # Sharded ranks must make the same number of calls, and may not all have a common prefix.
-        batch, seen = CausalDecoding(model, distinct, sampling.device, share_prefix=not synced), prompts
+        batch, seen = CausalDecoding(model, distinct, sampling.device, not synced, sight.of(firsts)), prompts
     logits = batch.logits
     if len(distinct) < len(prompts):
-        copies = torch.tensor([places[tuple(prompt)] for prompt in prompts], device=logits.device)
+        copies = torch.tensor([places[key] for key in keys], device=logits.device)
         batch.keep(copies)
         logits = logits[copies]
     pick = Picker(sampling.config, sampling.restrict, seen, logits, seed)
@@ -168,7 +180,7 @@ def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int,
         tokens = pick(batch.logits, last=tokens)
 
 
-def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool) -> Ids:
+def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool, sight: Sight) -> Ids:
     causal = not model.config.is_encoder_decoder
     config = copy.deepcopy(sampling.config)
     config.update(use_cache=True, max_new_tokens=min(map(sampling.room, prompts)))
@@ -189,5 +201,5 @@ def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: in
             ids = torch.where(mask.bool(), ids, ids[:, -1:])
         restrict = LogitsProcessorList([lambda _, scores: sampling.restrict(scores)])
         inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": restrict} | cache_for_generate(model)
-        sequences = model.generate(**inputs, generation_config=config, synced_gpus=synced)
+        sequences = model.generate(**inputs | sight.inputs(model, ids), generation_config=config, synced_gpus=synced)
     return [sampling.until_stop(row) for row in sequences[:, ids.shape[1] if causal else 1 :].tolist()]

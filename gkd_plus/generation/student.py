@@ -8,10 +8,11 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
+from ..data.eyes import Eyes
 from ..distributed import is_sharded
 from ..models.replica import replica
 from ..types import Row
-from .sampling import Ids, Sampling, Writer, sample
+from .sampling import Ids, Sampling, Writer, sample_rows
 
 
 @dataclass
@@ -21,6 +22,7 @@ class StudentWriter:
     model: PreTrainedModel
     accelerator: Accelerator
     gathers: bool = True  # Whether a sharded student is gathered to sample.
+    eyes: Eyes | None = None
 
     def snapshot(self) -> PreTrainedModel:
         """What samples for the student as it is now: a throwaway copy, unless there is no room for one."""
@@ -34,7 +36,7 @@ class StudentWriter:
 
     def frozen(self) -> "Snapshot":
         """For several calls between two updates."""
-        return Snapshot(self.snapshot(), self.accelerator)
+        return Snapshot(self.snapshot(), self.accelerator, self.eyes)
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         return self.frozen().completions(rows, sampling, seed)
@@ -44,10 +46,11 @@ class StudentWriter:
 class Snapshot:
     model: PreTrainedModel
     accelerator: Accelerator
+    eyes: Eyes | None
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         with self.accelerator.autocast():
-            return sample(self.model, [row.prompt for row in rows], sampling, seed)
+            return sample_rows(self.model, rows, sampling, seed, self.eyes)
 
 
 class ChangingWriter(Writer, Protocol):

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._compat import new_model_like
+from .tower import tower_names
 
 LAYER_MAP = "gkd_plus_layer_map"  # In the student's config: {"format_version": 1, "layers": ..., "encoder_layers": ...}
 _DEPTH_FIELDS = {"encoder_layers": ("encoder_layers", "num_layers"), "layers": ("decoder_layers", "num_decoder_layers")}
@@ -71,6 +72,7 @@ def shrink_model(
         f"{name}.": chosen["encoder_layers" if "encoder_layers" in chosen and "encoder" in name else "layers"]
         for name, module in student.named_modules()
         if isinstance(module, nn.ModuleList) and name.rpartition(".")[2] in ("layers", "layer", "block", "blocks", "h")
+        if not name.startswith(tuple(tower_names(student)))  # A vision tower stays whole.
     }
     weights = teacher.state_dict()
     student.load_state_dict({name: weights[_teacher_name(name, stacks)] for name in student.state_dict()})

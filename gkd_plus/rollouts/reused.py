@@ -91,5 +91,5 @@ class ReusedRollout:
                 self._stored = stored["rows"]
 
 
-def _key(row: Row) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(row.input_ids), tuple(row.labels)
+def _key(row: Row) -> tuple[tuple[int, ...], tuple[int, ...], bytes]:
+    return tuple(row.input_ids), tuple(row.labels), row.image_key

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from ..data.episodes import ENVIRONMENT, environment_of
-from ..data.formats import Item
+from ..data.formats import FOLDER_COLUMN, Item
 from ..data.messages import Message
 from ..own_code import awaited
 
@@ -49,7 +49,7 @@ class Toolbox:
 
     def reset(self, environment: Any, cells: Item) -> str:
         """What it adds to the prompt."""
-        hidden = ("teacher_id",) if None in self.factories else ("teacher_id", ENVIRONMENT)
+        hidden = ["teacher_id", FOLDER_COLUMN, *([] if None in self.factories else [ENVIRONMENT])]
         observation = awaited(environment.reset(**{name: cell for name, cell in cells.items() if name not in hidden}))
         if not isinstance(observation, str | None):
             raise ValueError(f"`{type(environment).__name__}.reset` must return text or None, not {observation!r:.80}.")

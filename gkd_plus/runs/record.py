@@ -25,7 +25,8 @@ _OPTIONS = """
     use_privileged_context privileged_context_column teacher_prompt_template teacher_max_length align_tokenizers
     top_p top_k min_p repetition_penalty num_generations num_iterations distillation_mode distillation_is_clip
     reward_funcs reward_weights policy_weight scale_rewards epsilon epsilon_high chat_template_kwargs tools
-    environment_factory max_tool_calling_iterations generation_kwargs shuffle_dataset
+    environment_factory max_tool_calling_iterations generation_kwargs shuffle_dataset processor_kwargs
+    teacher_processor_kwargs
     seed data_seed train_sampling_strategy load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
 _TOKENS = ("input_ids", "labels", "prompt_ids")

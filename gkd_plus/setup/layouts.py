@@ -7,12 +7,14 @@ from transformers import PreTrainedModel
 
 from .._compat import attention_name
 from ..data.collator import pad_id
+from ..data.eyes import Eyes
 from ..generation.decoding import can_decode
 from ..layouts.checked import CheckedLayout
 from ..layouts.collated import AsCollatedLayout
 from ..layouts.flat import FlatLayout, SharedPrefixLayout
 from ..layouts.padded import PaddedLayout
 from ..layouts.seq2seq import Seq2SeqLayout
+from ..layouts.vision import VisionLayout
 from ..models.longrope import choose_frequencies_by_row, longrope_threshold
 from ..models.row_attention import suits_row_attention, use_row_attention
 from ..models.tying import without_peft
@@ -20,7 +22,9 @@ from ..types import Layout
 from .plan import Plan
 
 
-def choose_layout(plan: Plan, model: PreTrainedModel, role: str, masked: bool = False) -> Layout:
+def choose_layout(
+    plan: Plan, model: PreTrainedModel, role: str, masked: bool = False, eyes: Eyes | None = None
+) -> Layout:
     """Padding-free where attention skips the other rows at no cost, or where the user asks for it.
 
     With `masked`, padding comes with an attention mask.
@@ -29,6 +33,8 @@ def choose_layout(plan: Plan, model: PreTrainedModel, role: str, masked: bool = 
         return Seq2SeqLayout(
             plan.args.device, pad_id(plan.student.tokenizer), model.prepare_decoder_input_ids_from_labels
         )
+    if eyes is not None:
+        return VisionLayout(padded_layout(plan, masked), eyes, without_peft(model))
     threshold, padded = longrope_threshold(model.config), padded_layout(plan, masked)
     layout: Layout
     if threshold is not None and (plan.args.max_length is None or plan.args.max_length > threshold):

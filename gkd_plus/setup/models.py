@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from peft import PeftConfig
 from transformers import AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel, set_seed
 
 from .._compat import create_model_from_path, keep_quantized_layout
@@ -13,6 +14,7 @@ from ..teachers.adapters import find_adapter
 from .launch import uses_fsdp, uses_zero3
 from .plan import Plan
 from .teacher_plan import ModelSource
+from .vision import sparing_the_tower
 
 
 def load_student(
@@ -34,6 +36,10 @@ def load_student(
     architecture = AutoModelForSeq2SeqLM if plan.student.config.is_encoder_decoder else None
     load, adapter = partial(create_model_from_path, architecture=architecture), find_adapter(name, kwargs)
     return adapter.load(load, trainable=True) if adapter else load(name, **kwargs)
+
+
+def adapter_config(plan: Plan, student: PreTrainedModel, config: PeftConfig | None) -> PeftConfig | None:
+    return config if plan.student.eyes is None or plan.args.lora_vision_tower else sparing_the_tower(config, student)
 
 
 def ready_student(plan: Plan, student: PreTrainedModel) -> None:

@@ -15,6 +15,7 @@ from ..own_code import named
 from .option_checks import check_choice, check_range, option
 from .rollout_options import FilterOptions, RewardOptions, ToolOptions
 from .teacher_options import TeacherKindOptions, TeacherPromptOptions
+from .vision import VisionOptions
 
 T = TypeVar("T")
 
@@ -129,11 +130,12 @@ class HiddenOptions:
 
 
 @dataclass(kw_only=True)
-class TokenOptions(TeacherKindOptions, HiddenOptions, TeacherNameOptions, DivergenceOptions):
+class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherNameOptions, DivergenceOptions):
     """For every trainer that distils next-token distributions."""
 
     DICT_FIELDS = ["teacher_model_init_kwargs", "hidden_layer_map", "dataset_columns"]
     DICT_FIELDS += ["teacher_model_name_or_path", "teacher_model_server_url", "teacher_model_kind"]
+    DICT_FIELDS += ["processor_kwargs", "teacher_processor_kwargs"]
 
     teacher_model_name_or_path: dict[str, str] | str | None = option(  # type: ignore[assignment]
         None, "The teacher, or {teacher id: teacher} for several, of which each row's `teacher_id` names one."
@@ -149,6 +151,7 @@ class TokenOptions(TeacherKindOptions, HiddenOptions, TeacherNameOptions, Diverg
         self._check_divergence()
         self._check_hidden()
         self._check_teacher_kinds()
+        self._check_vision()
         check_range(self, "ce_weight", 0)
         check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
         checked_columns(self.dataset_columns)

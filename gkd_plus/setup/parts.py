@@ -181,7 +181,7 @@ def build_parts(
     """All ranks must call this."""
     args, generation = plan.args, plan.generation
     ready_student(plan, student)
-    layout = choose_layout(plan, student, "student", masked=bool(router_weight))
+    layout = choose_layout(plan, student, "student", bool(router_weight), plan.student.eyes)
     teachers = [build_teacher(plan, each, student, accelerator) for each in plan.teachers]
 
     divergence, hidden = DivergenceTerm(logs_accuracy=logs_accuracy), []
@@ -192,7 +192,8 @@ def build_parts(
     if router_weight:
         terms.append(RouterTerm(router_weight))
 
-    writer = StudentWriter(student, accelerator, gathers=generation is None or generation.ds3_gather_for_generation)
+    gathers = generation is None or generation.ds3_gather_for_generation
+    writer = StudentWriter(student, accelerator, gathers, plan.student.eyes)
     sampled = None
     if generation is not None:
         sampling = sampling_of(plan, student.generation_config)

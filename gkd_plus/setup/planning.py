@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 from ..data.chat import PLAIN_TEMPLATE, Chat
 from ..data.dialect import dialect_of
 from ..data.messages import RowError
+from ..data.prepare import Rows
 from ..distributed import main_first, note
 from ..evaluation.metrics import resolve_metrics, resolve_rewards
 from ..generation.picking import FILTERS
@@ -20,6 +22,7 @@ from ..teachers.identity import are_one_model
 from ..teachers.loading import loading_kwargs
 from ..types import COMPLETIONS, LOGITS, STATES
 from .alignment import aligner_of
+from .option_checks import refuse_unless_default
 from .options import TokenArguments
 from .plan import Plan
 from .refusals import refuse_unsupported
@@ -27,6 +30,7 @@ from .rollout_refusals import refuse_by_mode, refuse_rollouts
 from .teacher_plan import ModelSource, TeacherPlan, TeacherSource, listed_teachers, look_up
 from .teacher_refusals import refuse_by_options, refuse_by_servers
 from .tools import learn_to_parse, template_for_tools, toolbox_of
+from .vision import VisionOptions, any_images, give_eyes
 
 
 def make_plan(
@@ -37,9 +41,10 @@ def make_plan(
     seq2seq: bool = False,
     quiet: bool = False,
     needs_teacher: bool = True,
+    data: Sequence[Rows] = (),
 ) -> Plan:
-    """Raises on every rank, or on none."""
-    plan = main_first(lambda: _plan(args, model, teacher, processing_class, seq2seq, needs_teacher))
+    """Raises on every rank, or on none. `data` are the training and evaluation sets, if we are to encode them."""
+    plan = main_first(lambda: _plan(args, model, teacher, processing_class, seq2seq, needs_teacher, data))
     for message in () if quiet else plan.compatibility.notes:
         note(message)
     return plan
@@ -52,6 +57,7 @@ def _plan(
     processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
     seq2seq: bool,
     needs_teacher: bool,
+    data: Sequence[Rows],
 ) -> Plan:
     if model is None:
         raise ValueError("There is no student. Pass `model`, or set `model_name_or_path` in the recipe.")
@@ -69,12 +75,20 @@ def _plan(
     if student.config.is_encoder_decoder != seq2seq:
         other = "GKDTrainer (`gkd-plus gkd`)" if seq2seq else "Seq2SeqGKDTrainer (`gkd-plus seq2seq`)"
         raise ValueError(f"The student is a {student.config.model_type} model. Train it with {other}.")
-    processing_class = student.tokenizer if processing_class is None else processing_class
+    if student.takes_images and not seq2seq and any_images(data, args.dataset_columns):
+        if args.padding_free or getattr(args, "packing", False):
+            raise ValueError("Rows with images are padded. Leave out `padding_free` and `packing`.")
+        give_eyes(student, processing_class, args.processor_kwargs, student_kwargs)
+    elif data:
+        refuse_unless_default(args, "images, and a student that takes them", *VisionOptions.__annotations__)
+    processing_class = student.eyes.processor if student.eyes else processing_class or student.tokenizer
     if not seq2seq:
         _apply_tokenizer_options(student, args)
 
     for each in teachers:
         look_up(each, args, student, student_kwargs)
+    if student.eyes is not None:
+        _plan_images(args, student, teachers)
     others = [each for each in teachers if each.info and not each.kind]
     aligned = others if getattr(args, "align_tokenizers", False) else []
     compatibility = check_all(student, [] if aligned else [each.info for each in others if each.info])
@@ -104,6 +118,27 @@ def _plan_rollouts(plan: Plan) -> None:
             "`top_p`, `top_k`, `min_p` and `repetition_penalty` change the samples, but not the probabilities in "
             "the loss. The gradient of `sampled_token` and of the policy term is then biased."
         )
+
+
+def _plan_images(args: TokenArguments, student: ModelInfo, teachers: list[TeacherPlan]) -> None:
+    if getattr(args, "use_vllm", False):
+        raise ValueError("`use_vllm` cannot sample from images yet. Turn it off.")
+    has_captions = getattr(args, "use_privileged_context", False)
+    for each in teachers:
+        if each.info is None or each.kind:
+            continue
+        if each.info.takes_images and each.server is None:
+            give_eyes(each.info, None, args.teacher_processor_kwargs, each.kwargs)
+        elif not has_captions:
+            reason = "is on a server, which cannot be sent images yet" if each.info.takes_images else "takes no images"
+            raise ValueError(
+                f"The rows have images, but the teacher {each.name} {reason}. Load a vision-language teacher in the "
+                "job, or give this one a caption with GKDTrainer's `use_privileged_context`."
+            )
+        elif each.info.tokenizer is None or not each.info.tokenizer.chat_template:
+            each.info.tokenizer = student.tokenizer
+    if not any(each.info and each.info.eyes and not each.kind for each in teachers):
+        refuse_unless_default(args, "a second model that takes images", "teacher_processor_kwargs")
 
 
 def _align(teacher: TeacherPlan, student: ModelInfo, compatibility: Compatibility) -> None:

@@ -36,6 +36,6 @@ def sampling_of(plan: Plan, students_own: GenerationConfig) -> Sampling:
         plan.args.device,
         plan.generation.generation_batch_size,
         compatibility.vocab,
-        banned=tuple(sorted(compatibility.student_only)),
+        banned=tuple(sorted(compatibility.student_only | (eyes.unwritable if (eyes := plan.student.eyes) else set()))),
         max_length=plan.encoder(training=True).budget.total,
     )

@@ -47,8 +47,9 @@ def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teache
     if args.distillation_mode in ("topk_logits", "sampled_token"):
         teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
     if (rows := plan.row_aligner(planned)) is not None:
-        return AlignedTeacher(teacher, rows, plan.args.device)
-    prompt = plan.teacher_prompt()
+        eyes = planned.info and planned.info.eyes
+        return AlignedTeacher(teacher, rows, args.device, tuple(eyes.unwritable) if eyes else ())
+    prompt = plan.teacher_prompt(planned)
     return teacher if prompt is None else PromptedTeacher(teacher, prompt)
 
 
@@ -61,7 +62,7 @@ def build_teacher(plan: Plan, teacher: TeacherPlan, student: PreTrainedModel, ac
         return _student_as_teacher(plan, teacher, student, accelerator)
     if teacher.server is None and _is_students_base(plan, teacher, student):
         note("The teacher is the student's base model, so it runs as the student with the adapter off.")
-        return _local(plan, Borrowed(student, as_base=True), accelerator)
+        return _local(plan, teacher, Borrowed(student, as_base=True), accelerator)
     return separate_teacher(plan, teacher, accelerator)
 
 
@@ -74,7 +75,7 @@ def separate_teacher(plan: Plan, teacher: TeacherPlan, accelerator: Accelerator)
             teacher.source, info, teacher.kwargs, teacher.shard, plan.args.teacher_offload, accelerator
         )
         keep_quantized_layout(model)
-        return _local(plan, model, accelerator)
+        return _local(plan, teacher, model, accelerator)
     if isinstance(scorer := teacher.server.scorer, LogProbs):
         return TopKTeacher(scorer, device, plan.args.loss_add_tail)
     return ExactTeacher(
@@ -82,9 +83,10 @@ def separate_teacher(plan: Plan, teacher: TeacherPlan, accelerator: Accelerator)
     )
 
 
-def _local(plan: Plan, model: PreTrainedModel, accelerator: Accelerator) -> LocalTeacher:
+def _local(plan: Plan, teacher: TeacherPlan, model: PreTrainedModel, accelerator: Accelerator) -> LocalTeacher:
     network = model.student if isinstance(model, Borrowed) else model
-    return LocalTeacher(model, choose_layout(plan, network, "teacher"), accelerator.autocast)
+    eyes = teacher.info and teacher.info.eyes
+    return LocalTeacher(model, choose_layout(plan, network, "teacher", eyes=eyes), accelerator.autocast, eyes)
 
 
 def _student_as_teacher(
@@ -93,11 +95,13 @@ def _student_as_teacher(
     # Over a rollout's several updates the teacher must stay as it was, so even the live weights need a copy then.
     is_reused = plan.generation is not None and plan.generation.num_iterations > 1
     if (teacher.kind == "live" and not is_reused) or (teacher.kind == "base" and _leaves_its_base_alone(student)):
-        return _local(plan, Borrowed(student, as_base=teacher.kind == "base"), accelerator)
+        return _local(plan, teacher, Borrowed(student, as_base=teacher.kind == "base"), accelerator)
 
     def copy_student() -> LocalTeacher:
         model = frozen_copy(student)
-        return _local(plan, shard_model(model, False, accelerator.device) if teacher.shard else model, accelerator)
+        return _local(
+            plan, teacher, shard_model(model, False, accelerator.device) if teacher.shard else model, accelerator
+        )
 
     rate = {"base": 0.0, "live": 1.0, "ema": plan.args.teacher_update_rate}[teacher.kind or "base"]
     return AveragedTeacher(student, copy_student, rate, plan.args.teacher_sync_steps if teacher.kind == "ema" else 1)

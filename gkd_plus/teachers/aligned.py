@@ -21,8 +21,10 @@ THROUGH_ALIGNMENT = frozenset({LOGITS, COMPLETIONS})
 class AlignedTeacher(WrappingTeacher):
     """Hands a teacher that gives whole distributions the rows in its own tokens, and pools what it says."""
 
-    def __init__(self, inner: Teacher, rows: RowAligner, device: torch.device) -> None:
+    def __init__(self, inner: Teacher, rows: RowAligner, device: torch.device, banned: tuple[int, ...] = ()) -> None:
+        """`banned` are the ids that it may not write."""
         super().__init__(inner, THROUGH_ALIGNMENT)
+        self.banned = banned
         self.rows, self.tables = rows, rows.aligner.tables(device)
         self._expected: dict[int, tuple[Row, AlignedRow]] = {}  # By the row's `id`, which holding it keeps unique.
 
@@ -60,4 +62,4 @@ class AlignedTeacher(WrappingTeacher):
         vocabulary, config = self.rows.aligner.sides[1], copy.deepcopy(sampling.config)
         config.eos_token_id, config.pad_token_id = vocabulary.stops, vocabulary.stops[0]
         length = self.rows.prompt.encoder.budget.total
-        return replace(sampling, config=config, vocab=self.tables[1].shape[1], banned=(), max_length=length)
+        return replace(sampling, config=config, vocab=self.tables[1].shape[1], banned=self.banned, max_length=length)

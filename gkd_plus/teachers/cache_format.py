@@ -22,13 +22,17 @@ MANIFEST, HEAD, DESCRIPTION = "manifest.json", "head.safetensors", "teacher"
 REBUILD = "Run `gkd-plus cache` with this recipe"
 
 
-def key(*parts: list[int]) -> bytes:
-    return xxhash.xxh3_128_digest(b"".join(array("q", [len(part), *part]).tobytes() for part in parts))
+def key(*parts: list[int], images: bytes = b"") -> bytes:
+    return xxhash.xxh3_128_digest(b"".join(array("q", [len(part), *part]).tobytes() for part in parts) + images)
 
 
 def row_key(row: Row) -> bytes:
     """Rows are found by content, so shuffling, batch size and the number of ranks do not matter."""
-    return key(row.input_ids, row.labels)
+    return key(row.input_ids, row.labels, images=row.image_key)
+
+
+def prompt_key(row: Row) -> bytes:
+    return key(row.prompt, images=row.image_key)
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

@@ -49,7 +49,7 @@ class CacheWriter:
             split, start = chunks[first + rank()] if first + rank() < len(chunks) else (splits[0], splits[0].size)
             with together():
                 rows = [row for i in range(start, min(start + SHARD_ROWS, split.size)) for row in split.read(i)]
-                keys = [disk.key(row.prompt) if split.sampling else disk.row_key(row) for row in map(self.seen, rows)]
+                keys = [disk.prompt_key(row) if split.sampling else disk.row_key(row) for row in map(self.seen, rows)]
                 name = f"rows-{xxhash.xxh3_128_hexdigest(b''.join(keys))}.safetensors"
                 names += [name] if rows else []
                 pending = [] if disk.is_whole(self.folder / name) else rows
@@ -90,7 +90,7 @@ class CacheWriter:
             manifest["squash"] = asdict(projection.squash)
             if rank() == 0:
                 (self.folder / disk.DESCRIPTION).mkdir(parents=True, exist_ok=True)
-                for part in filter(None, (info.config, info.tokenizer)):
+                for part in filter(None, (info.config, info.tokenizer, info.eyes and info.eyes.processor)):
                     part.save_pretrained(self.folder / disk.DESCRIPTION)
                 info.generation_config.to_json_file(self.folder / disk.DESCRIPTION / "generation_config.json")
                 bias = {} if projection.bias is None else {"bias": projection.bias}
@@ -109,10 +109,10 @@ class CacheWriter:
     def _shard(self, rows: list[Row], generate: bool, sampling: Sampling | None) -> dict[str, Tensor]:
         asked = rows if generate else []
         completions: list[list[int]] = []
-        prompts = [self.seen(row).prompt for row in asked]
+        prompts = [disk.prompt_key(self.seen(row)) for row in asked]
         if sampling is not None:
             assert isinstance(self.teacher, Writer)
-            seed = derived_seed("cache", self.seed, b"".join(map(disk.key, prompts)).hex())
+            seed = derived_seed("cache", self.seed, b"".join(prompts).hex())
             completions = self.teacher.completions(asked, sampling, seed)
         if generate:
             rows = [row.completed(new, "teacher") for row, new in zip(rows, completions, strict=True)]
@@ -126,7 +126,7 @@ class CacheWriter:
         sizes = [len(row.supervised) for row in rows]
         tokens = torch.tensor([token for completion in completions for token in completion], dtype=torch.int32)
         return _table("hidden", [disk.row_key(self.seen(row)) for row in rows], sizes, torch.cat(hidden)) | _table(
-            "completions", list(map(disk.key, prompts)), list(map(len, completions)), tokens
+            "completions", prompts, list(map(len, completions)), tokens
         )
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..data.collator import RowReader
 from ..data.prepare import Rows, named_splits
 from ..distributed import local_rank, rank, together, world_size
+from ..generation.picking import FILTERS, filters_of
 from ..generation.sampling import Ids, Sampling
 from ..losses.rows import Squash
 from ..losses.single_pass import Projection
@@ -60,7 +61,8 @@ def open_manifest(folder: Path, teacher_name: str | None, kwargs: dict[str, Any]
 
 
 def sampling_fingerprint(sampling: Sampling) -> dict[str, Any]:
-    return {"temperature": sampling.config.temperature, "max_new_tokens": sampling.config.max_new_tokens}
+    filters = {name: value for name, value in filters_of(sampling.config).items() if value != FILTERS[name]}
+    return {"temperature": sampling.config.temperature, "max_new_tokens": sampling.config.max_new_tokens} | filters
 
 
 class CachedTeacher(Teacher):
@@ -87,7 +89,7 @@ class CachedTeacher(Teacher):
     def _find(self, kind: str, key: bytes, what: str = "a row of this batch") -> tuple[str, int, int]:
         if key not in self.index[kind]:
             raise ValueError(
-                f"The teacher cache {self.folder} is stale: it lacks {what}. The data, chat template, lengths, "
+                f"The teacher cache {self.folder} is stale: it lacks {what}. The data, images, template, lengths, "
                 f"`loss_on`, `seq_kd` or the teacher's own prompt have changed. {disk.REBUILD} again: it adds what is "
                 "missing."
             )
@@ -106,7 +108,7 @@ class CachedTeacher(Teacher):
                 for index in range(rank(), split.size, world_size()):
                     for row in map(seen, split.read(index)):
                         if split.sampling is not None:
-                            self._find("completions", disk.key(row.prompt), f"row {index} of the {split.name} set")
+                            self._find("completions", disk.prompt_key(row), f"row {index} of the {split.name} set")
                         elif row.supervised:
                             self._find("hidden", disk.row_key(row), f"row {index} of the {split.name} set")
 
@@ -127,4 +129,4 @@ class CachedTeacher(Teacher):
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         with together():
-            return [self._read("completions", disk.key(row.prompt)).tolist() for row in rows]
+            return [self._read("completions", disk.prompt_key(row)).tolist() for row in rows]

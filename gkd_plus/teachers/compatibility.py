@@ -5,13 +5,16 @@ from typing import Any
 
 from transformers import (
     AutoConfig,
+    AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 
+from ..data.eyes import Eyes
 from .adapters import find_adapter
 from .hub import find_file, hub_kwargs
 
@@ -26,6 +29,12 @@ class ModelInfo:
     generation_config: GenerationConfig
     tokenizer: PreTrainedTokenizerBase  # None if there is none to be found.
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # What its chat template needs in this run.
+    homes: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Where its files are, and how to get them.
+    eyes: Eyes | None = None  # Only in a run that has images.
+
+    @property
+    def takes_images(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
 
     @property
     def vocab(self) -> int:
@@ -67,7 +76,18 @@ def describe(
     if tokenizer is None and (home := _first_with(homes, "tokenizer_config.json", "tokenizer.json")):
         trust = bool(kwargs["trust_remote_code"])
         tokenizer = AutoTokenizer.from_pretrained(home[0], **hub_kwargs(home[1]), trust_remote_code=trust)
-    return ModelInfo(name, config, generation or GenerationConfig.from_model_config(config), tokenizer)
+    return ModelInfo(name, config, generation or GenerationConfig.from_model_config(config), tokenizer, homes=homes)
+
+
+def find_processor(model: ModelInfo, **settings: Any) -> ProcessorMixin | None:
+    home = _first_with(model.homes, "processor_config.json", "preprocessor_config.json") if model.takes_images else None
+    if home is None:
+        return None
+    trust = bool(model.homes[0][1]["trust_remote_code"])
+    try:
+        return AutoProcessor.from_pretrained(home[0], **hub_kwargs(home[1]), trust_remote_code=trust, **settings)
+    except ImportError as error:
+        raise ValueError(f"The processor of {model.name} needs `pip install 'gkd-plus[vision]'`: {error}") from None
 
 
 def _first_with(homes: list[tuple[str, dict[str, Any]]], *files: str) -> tuple[str, dict[str, Any]] | None:
@@ -114,7 +134,8 @@ def check_pair(student: ModelInfo, teacher: ModelInfo | None) -> Compatibility:
         result.notes.append("The teacher has no tokenizer to compare, so it is assumed to use the student's.")
     else:
         _compare_tokens(student.tokenizer, teacher.tokenizer, result)
-        _compare_templates(student.tokenizer, teacher.tokenizer, result)
+        if student.eyes is None:  # Otherwise each model has its own.
+            _compare_templates(student.tokenizer, teacher.tokenizer, result)
     usable = [i for i in teacher.stop_ids if i < result.vocab and i not in result.student_only]
     if added := [i for i in dict.fromkeys(usable) if i not in result.stop_ids]:
         result.stop_ids += added

@@ -70,10 +70,10 @@ def inherited_attention(info: ModelInfo, kwargs: dict[str, Any], student_kwargs:
     return {"attn_implementation": wanted}
 
 
-def skeleton(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
-    """A language model with no weights, on the meta device."""
+def skeleton(config: PreTrainedConfig, sees: bool = False, **options: object) -> PreTrainedModel:
+    """A language model with no weights, on the meta device. With `sees` it has its vision tower in any case."""
     with outside_student_sharding(), torch.device("meta"):
-        return _auto_class(config).from_config(deepcopy(config), **options)
+        return _auto_class(config, sees).from_config(deepcopy(config), **options)
 
 
 def random_model(config: PreTrainedConfig) -> PreTrainedModel:
@@ -87,13 +87,13 @@ def teachers_dtype(config: PreTrainedConfig, kwargs: dict[str, Any]) -> torch.dt
     return (config.dtype or torch.float32) if dtype == "auto" else dtype
 
 
-def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
+def _auto_class(config: PreTrainedConfig, sees: bool = False) -> type[AutoModelForCausalLM]:
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     multimodal = (
         type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     )
-    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    return AutoModelForImageTextToText if multimodal or sees else AutoModelForCausalLM
 
 
 def should_shard(
@@ -145,7 +145,10 @@ def load_teacher(
                 return _load_sharded(teacher, info, kwargs, offload, device).eval()
             with together():
                 kwargs = {"device_map": {"": "cpu" if offload else device}} | kwargs
-                load, adapter = _auto_class(info.config).from_pretrained, adapters.find_adapter(teacher, kwargs)
+                load, adapter = (
+                    _auto_class(info.config, info.eyes is not None).from_pretrained,
+                    adapters.find_adapter(teacher, kwargs),
+                )
                 teacher = adapter.load(load, trainable=False) if adapter else load(teacher, **kwargs)
     elif any(hasattr(parameter, "ds_id") for parameter in teacher.parameters()):
         # Loaded under the student's ZeRO-3 settings: its shards are DeepSpeed's, and need DeepSpeed's hooks.
@@ -168,7 +171,7 @@ def _load_sharded(name: str, info: ModelInfo, kwargs: dict[str, Any], offload: b
         options = {k: v for k, v in kwargs.items() if k.endswith("_implementation") or k == "trust_remote_code"}
         if unknown := (set(unused) & set(kwargs)) - {*options, *HUB_KEYS, "variant", "use_safetensors", "key_mapping"}:
             note(f"A sharded teacher is loaded without {sorted(unknown)}.")
-        model = skeleton(config, dtype=teachers_dtype(config, kwargs), **options)
+        model = skeleton(config, info.eyes is not None, dtype=teachers_dtype(config, kwargs), **options)
     model.generation_config = info.generation_config
     shard_model(model, offload, device)
     with _in_host_memory(model) if offload else nullcontext(), together():

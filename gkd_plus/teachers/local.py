@@ -12,8 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from .._compat import adapters_off
+from ..data.eyes import Eyes
 from ..distributed import reshard, together
-from ..generation.sampling import Ids, Sampling, sample
+from ..generation.sampling import Ids, Sampling, sample_rows
 from ..losses.single_pass import Projection
 from ..models.replica import inference
 from ..models.scoring import Scorer
@@ -50,9 +51,13 @@ class LocalTeacher(Teacher):
     provides = frozenset({LOGITS, WHOLE_LOGITS, STATES, COMPLETIONS})
 
     def __init__(
-        self, model: nn.Module, layout: Layout, autocast: Callable[[], AbstractContextManager[None]] = nullcontext
+        self,
+        model: nn.Module,
+        layout: Layout,
+        autocast: Callable[[], AbstractContextManager[None]] = nullcontext,
+        eyes: Eyes | None = None,
     ) -> None:
-        self.model, self.layout, self.autocast = model, layout, autocast
+        self.model, self.layout, self.autocast, self.eyes = model, layout, autocast, eyes
         self.borrowed = isinstance(model, Borrowed)
         self.network = model.student if isinstance(model, Borrowed) else model
         self.scorer = Scorer(self.network, "teacher")
@@ -103,7 +108,7 @@ class LocalTeacher(Teacher):
             return logits.nan_to_num(0.0, neginf=-math.inf)
 
         with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(watch):
-            completions = sample(self.network, [row.prompt for row in rows], sampling, seed)
+            completions = sample_rows(self.network, rows, sampling, seed, self.eyes)
         with together():
             if peaks and not torch.stack(peaks).all():
                 raise broken_teacher_error("while it samples")

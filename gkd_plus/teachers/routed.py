@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..data.encoding import Encoded
+from ..data.encoding import Encoded, TeachersCheck
 from ..data.formats import Item, unpack
 from ..data.messages import RowError
 from ..distributed import together
@@ -40,6 +40,22 @@ class KnownTeacher:
     def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
         teacher_id(cells, self.ids)
         return set()
+
+
+@dataclass(frozen=True)
+class ForItsRows:
+    """One teacher's check, for the rows that name it."""
+
+    check: TeachersCheck
+    id: str
+    ids: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.check.columns
+
+    def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
+        return self.check(cells, encoded) if teacher_id(cells, self.ids) == self.id else set()
 
 
 class RoutedTeacher(Teacher):

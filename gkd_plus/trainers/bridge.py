@@ -134,7 +134,7 @@ class Bridge(StudentSaving):
             if isinstance(teacher, CachedTeacher):
                 sampling = parts.sampling if self.seq_kd else None
                 splits = splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling)
-                teacher.require(plan.splits_for(planned, splits), plan.as_teacher_sees())
+                teacher.require(plan.splits_for(planned, splits), plan.as_teacher_sees(planned))
 
     @_hook
     def _teacher_settings(self) -> dict[str, str]:
@@ -276,7 +276,11 @@ class Bridge(StudentSaving):
         keys = [key for key in ("input_ids", "attention_mask") if key in inputs]
         if "position_ids" in inputs or media_keys(self._rows(inputs)[0], without_peft(self.model)):
             keys = [key for key in inputs if key not in BOOKKEEPING]
-        outputs = model(**self._prepare_inputs({key: inputs[key] for key in keys}), use_cache=False)
+        given = self._prepare_inputs({key: inputs[key] for key in keys})
+        if (eyes := self.distillation_parts.plan.student.eyes) is not None:
+            images = [row.images for row in self._rows(inputs)]
+            given |= eyes.inputs(images, given["input_ids"], without_peft(self.model).dtype)
+        outputs = model(**given, use_cache=False)
         outputs["logits"] = outputs["logits"][:, -inputs["input_ids"].shape[1] :]  # Without a tuned prompt's.
         return outputs
 

@@ -11,7 +11,7 @@ from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options
 from ..data.collator import RowCollator
 from ..data.prepare import Rows
 from ..hints import gold_hint
-from ..setup.models import load_student
+from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import check_choice, option, refuse_unless_default
 from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
 from ..setup.parts import Schedule, build_parts
@@ -81,7 +81,14 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         take_from_trainer(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
         args.remove_unused_columns = False
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
-        plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=self.needs_teacher)
+        data = (train_dataset, eval_dataset) if data_collator is None else ()
+        plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=self.needs_teacher, data=data)
+        if plan.student.eyes and (
+            self._overridden("generate_on_policy_outputs") or self._overridden("generalized_jsd_loss")
+        ):
+            raise ValueError(
+                "Your `generate_on_policy_outputs` or `generalized_jsd_loss` would get no images. Drop it."
+            )
         plan.formatting_func = formatting_func
         if self._overridden("generalized_jsd_loss"):
             plan.require(WHOLE_LOGITS, "Your `generalized_jsd_loss`")
@@ -117,7 +124,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
                 callbacks=callbacks,
                 optimizers=optimizers,
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-                peft_config=peft_config,
+                peft_config=adapter_config(plan, model, peft_config),
             )
         self._connect(build_parts(plan, self.model, self.accelerator))
 

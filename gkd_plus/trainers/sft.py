@@ -2,22 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import trl
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from .._compat import around_trl_init, json_options
+from .._compat import around_trl_init, json_options, shadowed
+from ..data.collator import RowCollator
 from ..data.prepare import Rows, check_vocabulary, named_splits
 from ..data.trl_pipeline import prepared_for_sft
 from ..data.trl_rows import to_trl_format
-from ..setup.models import load_student
+from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import option
 from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, upgraded
 from ..setup.parts import build_parts
+from ..setup.plan import Plan
 from ..setup.planning import make_plan
 from ..setup.teacher_plan import ModelSource, TeacherSource, listed_teachers
 from ..setup.teacher_refusals import refuse_by_options
+from ..setup.vision import any_images
+from ..teachers.compatibility import describe
+from ..teachers.loading import loading_kwargs
 from .bridge import Bridge
 
 
@@ -33,6 +40,21 @@ class SFTConfig(TokenOptions, trl.SFTConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_token_options()
+
+
+def _refuse_another_loss(args: SFTConfig, has_own_function: object) -> None:
+    if args.loss_type != "nll" or has_own_function:
+        raise ValueError("With a teacher the loss is set by its weights. Drop `loss_type` and `compute_loss_func`.")
+
+
+def _encodes_images(args: SFTConfig, model: ModelSource, teacher: TeacherSource | None, *data: Rows) -> bool:
+    """Without a teacher, the image columns that TRL itself reads are left to it."""
+    if not listed_teachers(args, teacher) and {"image", "images"} & set(next(iter(data[0] or ()), ())):
+        return False
+    if not isinstance(model, str | Path):
+        return hasattr(model.config, "vision_config") and any_images(data, args.dataset_columns)
+    student = describe(str(model), loading_kwargs(args.model_init_kwargs, args.trust_remote_code))
+    return student.takes_images and any_images(data, args.dataset_columns)
 
 
 class SFTTrainer(Bridge, trl.SFTTrainer):
@@ -51,6 +73,10 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         **trl_kwargs: Any,
     ) -> None:
         args = upgraded(args, SFTConfig)
+        if data_collator is None and _encodes_images(args, model, teacher_model, train_dataset, eval_dataset):
+            named = dict(zip(list(signature(trl.SFTTrainer).parameters)[6:], trl_args, strict=False)) | trl_kwargs
+            self._init_with_images(model, args, teacher_model, (train_dataset, eval_dataset), processing_class, named)
+            return
         if not (args.dataset_kwargs or {}).get("skip_prepare_dataset") and not trl_kwargs.get("formatting_func"):
             # Not in `_prepare_dataset`, because TRL picks its masks from the first training row before that.
             train_dataset = to_trl_format(
@@ -61,8 +87,7 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
             refuse_by_options(args, [], seq2seq=False)
             super().__init__(model, args, *data, processing_class, *trl_args, **trl_kwargs)
             return
-        if args.loss_type != "nll" or trl_kwargs.get("compute_loss_func") or any(trl_args[:1]):
-            raise ValueError("With a teacher the loss is set by its weights. Drop `loss_type` and `compute_loss_func`.")
+        _refuse_another_loss(args, trl_kwargs.get("compute_loss_func") or any(trl_args[:1]))
         plan = make_plan(args, model, teacher_model, processing_class)
         model = load_student(plan, model, trl_kwargs.pop("quantization_config", None))
         with around_trl_init(model, args):
@@ -70,6 +95,34 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         compatibility = plan.compatibility
         for name, dataset in named_splits(self.train_dataset, self.eval_dataset):
             check_vocabulary(dataset, name, plan.student.tokenizer, compatibility.vocab, compatibility.student_only)
+        self._connect_step(plan)
+
+    def _init_with_images(
+        self,
+        model: ModelSource,
+        args: SFTConfig,
+        teacher: TeacherSource | None,
+        data: tuple[Rows, Rows],
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
+        trl_kwargs: dict[str, Any],
+    ) -> None:
+        """Two processors can agree only on the answers, so these rows go through our encoder and not through TRL's."""
+        _refuse_another_loss(args, trl_kwargs.get("compute_loss_func"))
+        if args.completion_only_loss is False:
+            raise ValueError("With images only the answers get a loss. Leave out `completion_only_loss`.")
+        args.remove_unused_columns = False
+        args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
+        plan = make_plan(args, model, teacher, processing_class, needs_teacher=False, data=data)
+        plan.formatting_func = trl_kwargs.get("formatting_func")
+        collator = RowCollator(plan.encoder(training=False), plan.batches)
+        splits = plan.prepare(data[0], "train"), plan.prepare(data[1], "eval")
+        student = load_student(plan, model, trl_kwargs.pop("quantization_config", None))
+        trl_kwargs["peft_config"] = adapter_config(plan, student, trl_kwargs.get("peft_config"))
+        with around_trl_init(student, args), shadowed(args, "assistant_only_loss", False):
+            super().__init__(student, args, collator, *splits, plan.processing_class, **trl_kwargs)
+        self._connect_step(plan)
+
+    def _connect_step(self, plan: Plan) -> None:
         router_weight = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
         self._connect(build_parts(plan, self.model, self.accelerator, router_weight, logs_accuracy=True))
 

@@ -28,7 +28,7 @@ from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshar
 from gkd_plus.generation.student import Snapshot
 from gkd_plus.models.projections import PREFIX
 from gkd_plus.rollouts.order import in_order, real_rows, with_rows
-from tests import agent, tiny, watch
+from tests import agent, seeing, tiny, watch
 from tests.server import serving
 from tests.tiny import chats, logged, weights
 
@@ -561,7 +561,7 @@ def a_rollout_resumes_and_a_failing_reward_ends_every_rank(at):
 
     def build(output, reward):
         options = {"lmbda": 1.0, "num_generations": 2, "num_iterations": 2, "max_steps": 3, "learning_rate": 0.05}
-        options |= {"reward_funcs": reward, "save_strategy": "steps", "save_steps": 1}
+        options |= {"optim": "adamw_torch", "reward_funcs": reward, "save_strategy": "steps", "save_steps": 1}
         return Setting(at.zoo, at.folder / output, at.layout).gkd(trainer={"eval_dataset": None}, **options)
 
     broken = build("broken", fussy)
@@ -572,6 +572,26 @@ def a_rollout_resumes_and_a_failing_reward_ends_every_rank(at):
     resumed.train(str(at.folder / "broken/checkpoint-1"))
     assert_close(weights(resumed.model), weights(broken.model), rtol=0, atol=0)
     return {}
+
+
+def _with_images(at, kind, **options):
+    """In order, so that one rank's micro-batch has images where the other's has none."""
+    options |= {"lmbda": 0.5, "temperature": 0.0, "teacher_sharding": "shard", "gradient_accumulation_steps": 2}
+    options |= {"train_sampling_strategy": "sequential", "learning_rate": 0.02}
+    options["trainer"] = options.get("trainer", {}) | {"eval_dataset": seeing.rows([0, 0, 1])}
+    return outcome(at.gkd(kind, f"{kind}_teacher", seeing.rows([1, 2, 0, 0, 0, 1, 0, 0, 1]), **options))
+
+
+def images_while_sampling_sharded(at):
+    return _with_images(at, "qwen3_vl", seq_kd=True, ds3_gather_for_generation=False)
+
+
+def images_with_lora(at):
+    return _with_images(at, "idefics3", trainer=at.lora())
+
+
+def images_with_a_trained_tower(at):
+    return _with_images(at, "gemma3")
 
 
 def completions_callback(at):
@@ -637,6 +657,7 @@ ROLLOUTS = [
     tools_with_different_numbers_of_turns,
     a_rollout_resumes_and_a_failing_reward_ends_every_rank,
 ]
+IMAGES = [images_while_sampling_sharded, images_with_lora, images_with_a_trained_tower]
 RESUMED = [resume_full, resume_lora]
 LAUNCHES = {
     ("ddp", 2): [
@@ -644,6 +665,7 @@ LAUNCHES = {
         cached_teacher,
         *TEACHERS,
         *ROLLOUTS,
+        *IMAGES,
         *RESUMED,
         *SEQ2SEQ,
         fp16_t5_teacher_keeps_its_fp32_layers,
@@ -651,7 +673,7 @@ LAUNCHES = {
         adaptor_with_unused_parameters,
     ],
     ("zero2", 2): [*EQUAL, *RESUMED],
-    ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *TEACHERS, *ROLLOUTS, *RESUMED, *SEQ2SEQ],
-    ("fsdp2", 2): [*EQUAL, *TEACHERS, *ROLLOUTS, *RESUMED],
+    ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED, *SEQ2SEQ],
+    ("fsdp2", 2): [*EQUAL, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }

@@ -1,0 +1,80 @@
+"""One on-policy LoRA step with images, beside TRL's DistillationTrainer.
+
+The student is SmolVLM with half its text layers. TRL has one processor for both models, so here they share their settings.
+"""
+
+import argparse
+import json
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import step
+import trl
+from datasets import Dataset, Image
+from harness import CUDA, medians, one_gpu, save
+from peft import LoraConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import gkd_plus
+
+TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SHAPES = Path(__file__).parents[1] / "recipes/data/write_shapes.py"
+
+
+def prepare(folder: Path, side: int) -> None:
+    runpy.run_path(str(SHAPES))["write"](folder)
+    settings = {
+        "do_image_splitting": False,
+        "max_image_size": {"longest_edge": side},
+        "image_seq_len": (side // 64) ** 2,
+    }
+    processor = AutoProcessor.from_pretrained(TEACHER, **settings)
+    teacher = AutoModelForImageTextToText.from_pretrained(TEACHER, dtype=step.DTYPE)
+    for name, model in {"teacher": teacher, "student": gkd_plus.shrink_model(teacher, 15)}.items():
+        for part in (model, processor):
+            part.save_pretrained(folder / name)
+
+
+def run_case(args: argparse.Namespace) -> None:
+    library, lines = (
+        {"trl": trl, "gkd_plus": gkd_plus}[args.case],
+        (args.folder / "train.jsonl").read_text().splitlines(),
+    )
+    rows = [
+        {"prompt": [{"role": "user", "content": row["question"]}], "image": str(args.folder / row["image"])}
+        for row in map(json.loads, lines[: args.batch * args.steps])
+    ]
+    options = {"use_cpu": not CUDA, "bf16": CUDA, "activation_checkpointing": False, "report_to": "none"}
+    options |= {"per_device_train_batch_size": args.batch, "max_steps": args.steps, "save_strategy": "no"}
+    options |= {
+        "max_completion_length": args.new_tokens,
+        "logging_steps": 1,
+        "model_init_kwargs": {"dtype": step.DTYPE},
+    }
+    trainer = library.DistillationTrainer(
+        str(args.folder / "student"),
+        str(args.folder / "teacher"),
+        library.DistillationConfig(str(args.folder / args.case), **options),
+        Dataset.from_list(rows).cast_column("image", Image()),
+        peft_config=LoraConfig(r=16, target_modules=r".*text_model.*_proj", task_type="CAUSAL_LM"),
+    )
+    step.time_steps(trainer, args.steps)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, default in {"side": 256, "batch": 8, "new_tokens": 32, "steps": 3, "repeats": 1}.items():
+        parser.add_argument(f"--{option}", type=int, default=default)
+    parser.add_argument("--case", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.case:
+        run_case(given)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            one_gpu()
+            prepare(Path(scratch), given.side)
+            sys.argv += ["--folder", scratch]
+            save("vision", medians(["trl", "gkd_plus"], given.repeats))

@@ -1,0 +1,107 @@
+"""Encodes rows that may hold images."""
+
+from dataclasses import dataclass, replace
+
+from ..pictures import Picture
+from .audit import audit
+from .causal_encoding import CausalEncoder
+from .chat import Chat
+from .dialect import Dialect, dialect_of
+from .encoding import Draft, Encoded, Tokens
+from .eyes import Eyes
+from .formats import Example, Item
+from .images import MARK, ImageReader, marked_images, without_marks
+from .lengths import cut_conversation
+from .messages import Message, RowError
+
+
+@dataclass(frozen=True)
+class _ImageDialect(Dialect):
+    """A mark goes to the template as an image part, and its placeholder then becomes the image's own text."""
+
+    placeholder: str = ""
+    texts: tuple[str, ...] = ()
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        return [
+            usual | {"content": _parts(message["content"])} if MARK.search(message["content"]) else usual
+            for message, usual in zip(messages, super().adapted(messages), strict=True)
+        ]
+
+    def finished(self, text: str, messages: list[Message]) -> str:
+        first, *rest = text.split(self.placeholder)
+        if len(rest) != len(numbers := marked_images(messages)):
+            raise RowError(
+                f"the chat template writes {self.placeholder} {len(rest)} times for {len(numbers)} images. Remove it "
+                "from the text, and put images only into user turns."
+            )
+        return first + "".join(self.texts[number] + after for number, after in zip(numbers, rest, strict=True))
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, MARK.split(content))
+    return [{"type": "image"} if MARK.match(each) else {"type": "text", "text": each} for each in pieces]
+
+
+@dataclass
+class VisionEncoder(CausalEncoder):
+    """A model without `eyes` gets only the text. An image is never cut, nor dropped with an old turn."""
+
+    eyes: Eyes | None = None
+    reader: ImageReader = ImageReader()
+
+    def read(self, cells: Item) -> Example | None:
+        if (example := self.reader.read(cells, self.columns, self.text_field)) is None:
+            return None
+        if self.eyes is None and example.messages is not None:
+            example = replace(example, messages=without_marks(example.messages), images=())
+        return self.defaults.applied(example, cells)
+
+    def images_of(self, cells: Item) -> tuple[Picture, ...]:
+        example = self.read(cells)
+        return () if example is None else example.images
+
+    def draft(self, example: Example) -> Draft:
+        if not example.images or example.messages is None or self.eyes is None:
+            return super().draft(example)
+        usual = vars(dialect_of(self.tokenizer, example.template_kwargs.get("chat_template")))
+        texts = tuple(map(self.eyes.text_of, example.images))
+        dialect = _ImageDialect(**usual, placeholder=self.eyes.placeholder, texts=texts)
+        chat = Chat(self.tokenizer, example.messages, example.template_kwargs, dialect)
+        found = audit(Chat(self.tokenizer, without_marks(example.messages), example.template_kwargs))
+        return Draft([chat.prompt, chat.text], chat, found | self._findings_about_turns(chat))
+
+    def _cut(self, chat: Chat, room: int) -> Chat | None:
+        shorter, wanted = cut_conversation(chat, room), marked_images(chat.messages)
+        if wanted and (shorter is None or marked_images(shorter.messages) != wanted):
+            raise RowError(
+                f"with its images the prompt has {len(self.tokenize([chat.prompt])[0].ids):,} tokens, and there is "
+                f"room for {room:,}. Raise `max_length`, or spend fewer tokens on an image with `processor_kwargs`."
+            )
+        return shorter
+
+    def finish(self, example: Example, draft: Draft, tokens: list[Tokens]) -> Encoded:
+        encoded = super().finish(example, draft, tokens)
+        if self.eyes is None or not encoded.input_ids:
+            return encoded
+        own = (
+            self.tokenize(list(draft.chat.dialect.texts))
+            if draft.chat and isinstance(draft.chat.dialect, _ImageDialect)
+            else []
+        )
+        wanted, found = (
+            sum(each.ids.count(self.eyes.image_id) for each in own),
+            encoded.input_ids.count(self.eyes.image_id),
+        )
+        if found > wanted:
+            token = self.tokenizer.convert_ids_to_tokens(self.eyes.image_id)
+            raise RowError(
+                f"its text holds {token}, which stands for an image that it lacks. Add the image, or remove that."
+            )
+        if found < wanted:
+            raise RowError("`max_length` would cut into one of its images. Raise it.")
+        return encoded
+
+    def _shared_ids(self, encoded: Encoded) -> set[int]:
+        """Each teacher encodes the prompt for itself."""
+        return set(encoded.labels)
