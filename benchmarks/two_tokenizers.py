@@ -29,6 +29,7 @@ STUDENT = "distilbert/distilgpt2"
 ANSWERS = Path("runs/two_tokenizers/answers.json")
 MIXED = {"lmbda": 0.5, "beta": 0.0}
 GOLD = {"use_uld_loss": True, "uld_use_hybrid_loss": True, "teacher_tokenizer_name_or_path": TEACHER}
+GOLD |= {"uld_token_merge_strategy": "bayesian", "uld_crossentropy_weight": 1.0}  # The best of three on validation.
 METHODS: dict[str, dict[str, Any]] = {
     "aligned": MIXED,
     "aligned-without-5-6": MIXED | {"splits": False, "rules_out": False},

@@ -1,6 +1,6 @@
 """One on-policy LoRA step with images, beside TRL's DistillationTrainer.
 
-The student is SmolVLM with half its text layers. TRL has one processor for both models, so here they share their settings.
+The student is SmolVLM with half its text layers. TRL has one processor for both models, so here they share one.
 """
 
 import argparse

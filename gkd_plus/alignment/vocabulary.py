@@ -100,7 +100,10 @@ def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 def _within_a_text(description: dict[str, Any]) -> dict[str, Any]:
     """The same tokenizer, without the space that it would put in front of a text."""
-    off = {"ByteLevel": {"add_prefix_space": False}, "Metaspace": {"prepend_scheme": "never"}}
+    off: dict[str, dict[str, Any]] = {
+        "ByteLevel": {"add_prefix_space": False},
+        "Metaspace": {"prepend_scheme": "never"},
+    }
     cutters = [step | off.get(step["type"], {}) for step in _steps(description["pre_tokenizer"])]
     normalizers = [step for step in _steps(description["normalizer"]) if step["type"] not in ("Prepend", "Strip")]
     return description | {

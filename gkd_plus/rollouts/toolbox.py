@@ -21,8 +21,10 @@ class Toolbox:
     def __init__(self, tools: Sequence[Tool], factories: Factory | Mapping[str, Factory] | None) -> None:
         self.tools = list(tools)
         self.factories: dict[str | None, Factory] = {}
-        if factories is not None:
-            self.factories |= factories if isinstance(factories, Mapping) else {None: factories}
+        if isinstance(factories, Mapping):
+            self.factories.update(factories.items())
+        elif factories is not None:
+            self.factories[None] = factories
         self._pools = {name: [factory()] for name, factory in self.factories.items()}
         for (first,) in self._pools.values():
             if not callable(getattr(first, "reset", None)):

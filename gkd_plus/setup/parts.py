@@ -207,5 +207,5 @@ def build_parts(
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
     if sampled is not None and plan.toolbox is not None:
         sampled.tools = ToolUse(plan.toolbox, plan.encoder(True), args.max_tool_calling_iterations, step.tally.add)
-    learning = add_sample_learning(plan, step, sampled and sampled.tools)
+    learning = add_sample_learning(plan, step, sampled.tools if sampled else None)
     return Parts(plan, step, teachers, divergence, hidden, writer, sampled, learning)

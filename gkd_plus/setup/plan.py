@@ -173,7 +173,7 @@ class Plan:
         options, seq2seq = self._options, self.student.config.is_encoder_decoder
         encoder, length = self._students_encoder(training=False), self.teachers_length
         if self._has_own_template(teacher) and (info := teacher.info):
-            own = {
+            own: dict[str, Any] = {
                 "tokenizer": info.tokenizer,
                 "vocab": info.vocab,
                 "student_only": frozenset(),

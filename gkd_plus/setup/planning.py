@@ -137,7 +137,7 @@ def _plan_images(args: TokenArguments, student: ModelInfo, teachers: list[Teache
             )
         elif each.info.tokenizer is None or not each.info.tokenizer.chat_template:
             each.info.tokenizer = student.tokenizer
-    if not any(each.info and each.info.eyes and not each.kind for each in teachers):
+    if not any(each.eyes and not each.kind for each in teachers):
         refuse_unless_default(args, "a second model that takes images", "teacher_processor_kwargs")
 
 

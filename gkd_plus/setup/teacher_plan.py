@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from transformers import PreTrainedModel
 
 from ..alignment.aligner import Aligner
+from ..data.eyes import Eyes
 from ..data.lengths import least, position_limit
 from ..servers.client import Client
 from ..servers.handshake import Server, connect
@@ -67,6 +68,10 @@ class TeacherPlan:
         if self.kind in ("base", "ema"):
             return AveragedTeacher.provides
         return CachedTeacher.provides if self.cache else LocalTeacher.provides
+
+    @property
+    def eyes(self) -> Eyes | None:
+        return None if self.info is None else self.info.eyes
 
     @property
     def is_loaded_here(self) -> bool:

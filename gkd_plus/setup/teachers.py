@@ -47,8 +47,7 @@ def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teache
     if args.distillation_mode in ("topk_logits", "sampled_token"):
         teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
     if (rows := plan.row_aligner(planned)) is not None:
-        eyes = planned.info and planned.info.eyes
-        return AlignedTeacher(teacher, rows, args.device, tuple(eyes.unwritable) if eyes else ())
+        return AlignedTeacher(teacher, rows, args.device, tuple(planned.eyes.unwritable) if planned.eyes else ())
     prompt = plan.teacher_prompt(planned)
     return teacher if prompt is None else PromptedTeacher(teacher, prompt)
 
@@ -85,8 +84,8 @@ def separate_teacher(plan: Plan, teacher: TeacherPlan, accelerator: Accelerator)
 
 def _local(plan: Plan, teacher: TeacherPlan, model: PreTrainedModel, accelerator: Accelerator) -> LocalTeacher:
     network = model.student if isinstance(model, Borrowed) else model
-    eyes = teacher.info and teacher.info.eyes
-    return LocalTeacher(model, choose_layout(plan, network, "teacher", eyes=eyes), accelerator.autocast, eyes)
+    layout = choose_layout(plan, network, "teacher", eyes=teacher.eyes)
+    return LocalTeacher(model, layout, accelerator.autocast, teacher.eyes)
 
 
 def _student_as_teacher(

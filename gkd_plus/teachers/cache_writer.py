@@ -90,7 +90,7 @@ class CacheWriter:
             manifest["squash"] = asdict(projection.squash)
             if rank() == 0:
                 (self.folder / disk.DESCRIPTION).mkdir(parents=True, exist_ok=True)
-                for part in filter(None, (info.config, info.tokenizer, info.eyes and info.eyes.processor)):
+                for part in filter(None, (info.config, info.tokenizer, info.eyes.processor if info.eyes else None)):
                     part.save_pretrained(self.folder / disk.DESCRIPTION)
                 info.generation_config.to_json_file(self.folder / disk.DESCRIPTION / "generation_config.json")
                 bias = {} if projection.bias is None else {"bias": projection.bias}

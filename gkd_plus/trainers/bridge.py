@@ -276,7 +276,7 @@ class Bridge(StudentSaving):
         keys = [key for key in ("input_ids", "attention_mask") if key in inputs]
         if "position_ids" in inputs or media_keys(self._rows(inputs)[0], without_peft(self.model)):
             keys = [key for key in inputs if key not in BOOKKEEPING]
-        given = self._prepare_inputs({key: inputs[key] for key in keys})
+        given = dict(self._prepare_inputs({key: inputs[key] for key in keys}))
         if (eyes := self.distillation_parts.plan.student.eyes) is not None:
             images = [row.images for row in self._rows(inputs)]
             given |= eyes.inputs(images, given["input_ids"], without_peft(self.model).dtype)
