@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 
 import gkd_plus
-from gkd_plus.setup import options, rollout_options, teacher_options, vision
+from gkd_plus.setup import options, rollout_options, teacher_options, vision_options
 
 PAGE = Path(__file__).with_name("options.md")
 OPENING = """# Options
@@ -25,7 +25,7 @@ GROUPS = {
     "Filters for sampling": rollout_options.FilterOptions,
     "Rewards and reuse": rollout_options.RewardOptions,
     "Tools": rollout_options.ToolOptions,
-    "Images": vision.VisionOptions,
+    "Images": vision_options.VisionOptions,
     "vLLM": options.VllmOptions,
 }
 

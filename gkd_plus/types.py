@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .losses.functional import IGNORE
-from .losses.single_pass import Projection, Targets
+from .losses.targets import Projection, Targets
 from .pictures import Picture
 
 # What a model can be asked for. Terms name these in `needs` and `reads`, and teachers in `provides`.

@@ -9,6 +9,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from ..data.collator import RowCollator, RowReader
 from ..distributed import rank
+from ..setup.encoders import as_teacher_sees, encoder_of, prepared_rows, teacher_prompt
 from ..setup.plan import Plan
 from ..setup.sampling import sampling_of
 from ..setup.teacher_plan import TeacherPlan
@@ -50,10 +51,10 @@ def cache(recipe: Recipe) -> None:
 
 def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], accelerator: Accelerator) -> None:
     assert teacher.info is not None
-    built, prompt = separate_teacher(plan, teacher, accelerator), plan.teacher_prompt(teacher)
+    built, prompt = separate_teacher(plan, teacher, accelerator), teacher_prompt(plan, teacher)
     built = built if prompt is None else PromptedTeacher(built, prompt)
     size, seed = plan.args.per_device_eval_batch_size, plan.args.seed
-    writer = CacheWriter(folder, built, plan.as_teacher_sees(teacher), size, seed, teacher.served_context)
+    writer = CacheWriter(folder, built, as_teacher_sees(plan, teacher), size, seed, teacher.served_context)
     manifest = writer.write(splits, teacher.info, fingerprint_of(teacher))
     if rank() == 0:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
@@ -64,9 +65,9 @@ def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], 
 
 
 def _splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:
-    reader = RowReader(RowCollator(plan.encoder(training=False), plan.batches), plan.batches)
+    reader = RowReader(RowCollator(encoder_of(plan, training=False), plan.batches), plan.batches)
     sampling = sampling_of(plan, plan.student.generation_config) if plan.generation and plan.args.seq_kd else None
-    return splits_of(plan.prepare(training, "train"), plan.prepare(held_out, "eval"), reader, sampling)
+    return splits_of(prepared_rows(plan, training, "train"), prepared_rows(plan, held_out, "eval"), reader, sampling)
 
 
 def _sft_splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:

@@ -9,6 +9,7 @@ import transformers
 from ..data.prepare import Rows
 from ..report.results import read_run
 from ..report.summary import summary
+from ..setup.encoders import prepared_rows
 from ..setup.metric_checks import check_own_metrics
 from ..setup.options import upgraded
 from ..setup.rollout_options import RewardOptions
@@ -54,7 +55,7 @@ def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, di
     """Writes each model's samples to the run's folder, and returns its means."""
     recipe = _for_sampling(recipe)
     plan, kind = recipe.plan(None, held_out, quiet=True, needs_teacher=False), _Judge if recipe.job == "gkd" else None
-    rows = plan.prepare(held_out, "eval")
+    rows = prepared_rows(plan, held_out, "eval")
     check_own_metrics(plan, rows)
     base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
     results = {"base": _sample_metrics(base, "base")}

@@ -20,6 +20,7 @@ from ..data.sources import has_splits, load_source
 from ..data.summary import STREAM_ROWS, Summary, summarized
 from ..evaluation.text import final_number, valid_json
 from ..losses.functional import IGNORE
+from ..setup.encoders import encoder_of
 from ..setup.plan import Plan
 from ..setup.planning import make_plan
 from ..teachers.compatibility import describe
@@ -98,13 +99,13 @@ def _look_at(plan: Plan, source: str) -> Data:
     if not isinstance(whole, Dataset):
         raise ValueError(f"{source} has no split `train`. Give one of its files instead.")
     some = whole.select(range(0, len(whole), math.ceil(len(whole) / STREAM_ROWS))) if len(whole) else whole
-    rows = tokenized(some, plan.encoder(training=False), "train")
+    rows = tokenized(some, encoder_of(plan, training=False), "train")
     summary = summarized(rows, "train")
-    summary.refuse_if_empty(plan.encoder(training=False).budget.prompt_room())
+    summary.refuse_if_empty(encoder_of(plan, training=False).budget.prompt_room())
     if summary.findings.counts[UNTEMPLATED] == len(rows) and not plan.args.dataset_columns:
         answered = all("completion" in unpack(row) for row in some)
         plan.args.dataset_columns = {"question": "prompt"} | ({"answer": "completion"} if answered else {})
-        rows = tokenized(some, plan.encoder(training=False), "train")
+        rows = tokenized(some, encoder_of(plan, training=False), "train")
         summary = summarized(rows, "train")
     prompts, answers = [], []
     for row in rows.select_columns(["prompt_ids", "labels"]):

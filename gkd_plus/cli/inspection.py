@@ -16,6 +16,7 @@ from ..data.collator import RowCollator
 from ..data.prepare import Rows, is_prepared, named_splits, tokenized, undecoded
 from ..data.summary import STREAM_ROWS, summarized
 from ..losses.functional import IGNORE
+from ..setup.encoders import as_teacher_sees, encoder_of, row_aligner
 from ..setup.metric_checks import check_rewards
 from ..setup.plan import Plan
 from ..setup.teacher_plan import TeacherPlan
@@ -38,7 +39,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     for each in plan.teachers:
         served = f", at {each.server}" if each.server else ""
         print(printable(f"Teacher{f' `{each.id}`' if each.id else ''}: {each.name}{served}"))
-        if aligner := plan.row_aligner(each):
+        if aligner := row_aligner(plan, each):
             print(f"  {two_tokenizations.vocabularies(aligner)}")
     if not plan.teachers:
         print("Teacher: none")
@@ -70,7 +71,7 @@ def _opening(dataset: Rows, split: str) -> Dataset:
 
 def _show_findings(plan: Plan, dataset: Dataset, split: str) -> Dataset:
     """Returns the tokenized rows that would be trained on."""
-    encoder = plan.encoder(training=split == "train")
+    encoder = encoder_of(plan, training=split == "train")
     prepared = dataset if is_prepared(dataset) else tokenized(dataset, encoder, split, plan.args.dataset_num_proc)
     summary = summarized(prepared, split)
     summary.refuse_if_empty(encoder.budget.prompt_room())
@@ -99,7 +100,7 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
             lengths["image"].append([ids.count(eyes.image_id) for ids in part["input_ids"].to_pylist()])
     joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
     if plan.student.eyes:
-        collator = RowCollator(plan.encoder(training=True), plan.batches)
+        collator = RowCollator(encoder_of(plan, training=True), plan.batches)
         joined["images"] = np.array([len(collator.rows([item])[0].images) for item in undecoded(prepared)])
         print(f"{joined['images'].sum():,} images in {(joined['images'] > 0).sum():,} rows.")
     points = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
@@ -109,7 +110,7 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
         if plan.rewrites_rows:
             print(_teachers_view(plan, *_rows(plan, prepared.select([index]))))
     for teacher in plan.teachers:
-        if aligner := plan.row_aligner(teacher):
+        if aligner := row_aligner(plan, teacher):
             first = _rows(plan, prepared.take(min(len(prepared), two_tokenizations.MEASURED_ROWS)))
             own = [row for row in first if _teacher_of(plan, row) is teacher]
             print(f"\n{f'Teacher `{teacher.id}`: ' if teacher.id else ''}{two_tokenizations.signal(aligner, own)}")
@@ -117,7 +118,7 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
 
 
 def _rows(plan: Plan, prepared: Dataset) -> list[Row]:
-    return RowCollator(plan.encoder(training=True), plan.batches).rows(list(prepared))
+    return RowCollator(encoder_of(plan, training=True), plan.batches).rows(list(prepared))
 
 
 def _teacher_of(plan: Plan, row: Row) -> TeacherPlan:
@@ -125,10 +126,10 @@ def _teacher_of(plan: Plan, row: Row) -> TeacherPlan:
 
 
 def _teachers_view(plan: Plan, row: Row) -> str:
-    if aligner := plan.row_aligner(_teacher_of(plan, row)):
+    if aligner := row_aligner(plan, _teacher_of(plan, row)):
         return two_tokenizations.side_by_side(aligner, row)
     teacher = _teacher_of(plan, row)
-    return f"As the teacher sees it:\n{_highlighted(plan, vars(plan.as_teacher_sees(teacher)(row)))}"
+    return f"As the teacher sees it:\n{_highlighted(plan, vars(as_teacher_sees(plan, teacher)(row)))}"
 
 
 def _highlighted(plan: Plan, row: dict[str, Any]) -> str:
@@ -156,7 +157,7 @@ def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
         teachers.append(student)
     length, window = longest, args.per_device_train_batch_size * args.gradient_accumulation_steps
     if plan.generation is not None:
-        length = min(longest + plan.generation.max_new_tokens * plan.generates, plan.encoder(True).budget.length)
+        length = min(longest + plan.generation.max_new_tokens * plan.generates, encoder_of(plan, True).budget.length)
         window = min(window, plan.generation.generation_batch_size)
     tokens = args.per_device_train_batch_size * length
     sampled = window * length * plan.generates

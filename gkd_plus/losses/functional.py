@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .divergences import Divergence
 from .rows import Squash
-from .single_pass import Projection, single_pass_loss
+from .single_pass import single_pass_loss
+from .targets import Projection
 
 IGNORE = -100
 

@@ -20,7 +20,7 @@ from transformers.utils import ModelOutput
 from .._compat import forward_replaced
 from ..distributed import note
 from ..losses.rows import Squash
-from ..losses.single_pass import Projection
+from ..losses.targets import Projection
 from .replica import inference
 
 _SCALES = ("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..losses.single_pass import Projection
+from ..losses.targets import Projection
 from ..types import LOGITS, ROUTER_LOSS, STATES, WHOLE_LOGITS, Packed, Scores
 from .head import HeadReader, check_head
 

@@ -15,7 +15,7 @@ from ..own_code import named
 from .option_checks import check_choice, check_range, option
 from .rollout_options import FilterOptions, RewardOptions, ToolOptions
 from .teacher_options import TeacherKindOptions, TeacherPromptOptions
-from .vision import VisionOptions
+from .vision_options import VisionOptions
 
 T = TypeVar("T")
 

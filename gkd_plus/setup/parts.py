@@ -31,6 +31,7 @@ from ..terms.router import RouterTerm
 from ..terms.sampled_tokens import SampledTokensTerm
 from ..terms.whole_logits import WholeLogitsTerm
 from ..types import COMPLETIONS, Teacher, Term
+from .encoders import encoder_of
 from .layouts import choose_layout, padded_layout
 from .models import ready_student
 from .plan import Plan
@@ -206,6 +207,6 @@ def build_parts(
     rollout, teacher = sampled or DatasetRollout(), combined(plan, teachers)
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
     if sampled is not None and plan.toolbox is not None:
-        sampled.tools = ToolUse(plan.toolbox, plan.encoder(True), args.max_tool_calling_iterations, step.tally.add)
+        sampled.tools = ToolUse(plan.toolbox, encoder_of(plan, True), args.max_tool_calling_iterations, step.tally.add)
     learning = add_sample_learning(plan, step, sampled.tools if sampled else None)
     return Parts(plan, step, teachers, divergence, hidden, writer, sampled, learning)

@@ -7,25 +7,17 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from ..alignment.rows import RowAligner
 from ..data.batches import CausalBatches, Seq2SeqBatches
-from ..data.causal_encoding import CausalEncoder
 from ..data.collator import pad_id
-from ..data.encoding import Encoder, TeachersCheck
-from ..data.episodes import TemplateDefaults
 from ..data.formats import Example, read_example
 from ..data.images import without_marks
-from ..data.lengths import Budget, least, position_limit
-from ..data.prepare import Rows, prepare_dataset
-from ..data.seq2seq_encoding import Seq2SeqEncoder
-from ..data.teacher_prompt import TeacherPrompt
-from ..data.vision_encoding import VisionEncoder
+from ..data.lengths import least, position_limit
 from ..evaluation.metrics import Metric
 from ..losses.features import LayerMap
 from ..rollouts.toolbox import Toolbox
 from ..teachers.cached import Split
 from ..teachers.compatibility import Compatibility, ModelInfo
-from ..teachers.routed import THROUGH_ROUTING, ForItsRows, KnownTeacher, teacher_id
+from ..teachers.routed import THROUGH_ROUTING, teacher_id
 from ..types import WHOLE_LOGITS, Row
 from .options import GenerationOptions, TokenArguments, checked_columns
 from .teacher_plan import TeacherPlan
@@ -85,13 +77,13 @@ class Plan:
     @property
     def rewrites_rows(self) -> bool:
         """Whether any teacher's rows are encoded apart from the student's."""
-        return self.prompts_teacher or any(map(self._has_own_template, self.teachers))
+        return self.prompts_teacher or any(map(self.has_own_template, self.teachers))
 
-    def _has_own_template(self, teacher: TeacherPlan) -> bool:
+    def has_own_template(self, teacher: TeacherPlan) -> bool:
         return teacher.aligner is not None or bool(self.student.eyes and teacher.info and not teacher.kind)
 
     @property
-    def _options(self) -> GenerationOptions:
+    def options(self) -> GenerationOptions:
         """A trainer that never samples has their defaults."""
         return self.generation or GenerationOptions(lmbda=0.0)
 
@@ -145,86 +137,16 @@ class Plan:
         """The most tokens in a row that a teacher gets."""
         if not self.rewrites_rows:
             return least(getattr(self.args, "max_length", None), self.positions)
-        if self._options.teacher_max_length:
+        if self.options.teacher_max_length:
             configs = (each.info.config for each in self.teachers if each.info)
-            return least(self._options.teacher_max_length, position_limit(*configs))
+            return least(self.options.teacher_max_length, position_limit(*configs))
         return least(*(each.context for each in self.teachers))
-
-    def encoder(self, training: bool) -> Encoder:
-        encoder = self._students_encoder(training)
-        encoder.checks = self.teachers_checks()
-        return encoder
-
-    def teachers_checks(self) -> list[TeachersCheck]:
-        checks: list[TeachersCheck] = [KnownTeacher(self.teacher_ids)] if self.teacher_ids else []
-        for each in self.teachers:
-            if (prompt := self.teacher_prompt(each)) is not None:
-                checks.append(prompt if each.id is None else ForItsRows(prompt, each.id, self.teacher_ids))
-        return checks
-
-    def row_aligner(self, teacher: TeacherPlan) -> RowAligner | None:
-        prompt = teacher.aligner and self.teacher_prompt(teacher)
-        return RowAligner(teacher.aligner, prompt, self.student.tokenizer) if teacher.aligner and prompt else None
-
-    def teacher_prompt(self, teacher: TeacherPlan) -> TeacherPrompt | None:
-        """None for a teacher that gets the student's rows as they are."""
-        if not (self.prompts_teacher or self._has_own_template(teacher)):
-            return None
-        options, seq2seq = self._options, self.student.config.is_encoder_decoder
-        encoder, length = self._students_encoder(training=False), self.teachers_length
-        if self._has_own_template(teacher) and (info := teacher.info):
-            own: dict[str, Any] = {
-                "tokenizer": info.tokenizer,
-                "vocab": info.vocab,
-                "student_only": frozenset(),
-                "defaults": self._defaults(info),
-            }
-            encoder = replace(encoder, **own | ({"eyes": info.eyes} if self.student.eyes else {}))
-        new_tokens = options.max_new_tokens if self.generates or options.eval_generate else 0
-        encoder.budget = Budget(prompt=length) if seq2seq else Budget(length, None, new_tokens)
-        # A training row that ends with a question has a loss on its earlier answers, so the teacher must find those.
-        encoder.needs_answer = self._students_encoder(training=True).needs_answer
-        sampling = replace(encoder, budget=replace(encoder.budget, new_tokens=0 if seq2seq else options.max_new_tokens))
-        template, column = options.teacher_prompt_template, None
-        if options.use_privileged_context:
-            template, column = template or "{prompt}\n\n{privileged_context}", options.privileged_context_column
-        return TeacherPrompt(encoder, sampling, options.teacher_system_prompt, template, column, seq2seq)
-
-    def as_teacher_sees(self, teacher: TeacherPlan) -> Callable[[Row], Row]:
-        prompt = self.teacher_prompt(teacher)
-        return (lambda row: row) if prompt is None else prompt.seen
 
     def splits_for(self, teacher: TeacherPlan, splits: list[Split]) -> list[Split]:
         """With only that teacher's rows."""
         if teacher.id is None:
             return splits
         return [split.keeping(lambda row: teacher_id(row.columns, self.teacher_ids) == teacher.id) for split in splits]
-
-    def _defaults(self, model: ModelInfo) -> TemplateDefaults:
-        given = getattr(self.args, "chat_template_kwargs", None) if self.generation else None
-        return TemplateDefaults(model.template_kwargs | (given or {}), self.toolbox.schemas if self.toolbox else {})
-
-    def _students_encoder(self, training: bool) -> Encoder:
-        args = self.args
-        always_generates = self.generates and (args.lmbda == 1 or args.seq_kd)
-        shared: dict[str, Any] = {
-            "tokenizer": self.student.tokenizer,
-            "columns": args.dataset_columns,
-            "needs_answer": training and not always_generates,
-            "vocab": self.compatibility.vocab,
-            "student_only": self.compatibility.student_only,
-        }
-        if self.student.config.is_encoder_decoder:
-            source, target = (least(n, self.positions) for n in (args.max_prompt_length, args.max_target_length))
-            return Seq2SeqEncoder(budget=Budget(prompt=source), max_target_length=target, **shared)
-        options = self._options
-        new_tokens = options.max_new_tokens if self.generates or (options.eval_generate and not training) else 0
-        shared["budget"] = Budget(least(args.max_length, self.positions), options.max_prompt_length, new_tokens)
-        shared |= {"defaults": self._defaults(self.student), "text_field": args.dataset_text_field}
-        shared |= {"loss_on": getattr(args, "loss_on", "all_turns"), "always_samples": training and always_generates}
-        if self.student.eyes is not None:
-            return VisionEncoder(eyes=self.student.eyes, reader=args.image_reader(), **shared)
-        return CausalEncoder(**shared)
 
     def _example_of(self, row: Row) -> Example | None:
         with suppress(ValueError):  # A custom collator's row may have no cells that we can read.
@@ -245,16 +167,3 @@ class Plan:
         example, ids = self._example_of(row), row.last_answer
         written = example and example.answer
         return (written or self.student.tokenizer.decode(ids, skip_special_tokens=True)).strip() or None
-
-    def prepare(self, dataset: Rows, split: str) -> Rows:
-        if dataset is None:
-            return None
-        if isinstance(dataset, dict):
-            return {name: self.prepare(part, name) for name, part in dataset.items()}
-        if (self.rewrites_rows or self.student.eyes) and self.formatting_func is not None:
-            raise ValueError(
-                "Images, and a teacher's own prompt or template, need a row's turns, which `formatting_func` hides. "
-                "Drop it."
-            )
-        encoder = self.encoder(training=split == "train")
-        return prepare_dataset(dataset, encoder, split, self.args.dataset_num_proc, self.formatting_func)

@@ -1,8 +1,10 @@
-"""Adds rewards, reuse and the term for sampled tokens to a step."""
+"""Plans rewards, reuse and the term for sampled tokens, and adds them to a step."""
 
 from dataclasses import dataclass
 
+from ..evaluation.metrics import resolve_rewards
 from ..evaluation.rewards import RewardFunctions
+from ..generation.picking import FILTERS
 from ..rollouts.reused import ReusedRollout
 from ..rollouts.rewarded import RewardedRollout
 from ..rollouts.tools import ToolUse
@@ -11,6 +13,7 @@ from ..teachers.remembering import RememberingTeacher
 from ..terms.sampled_tokens import SampledTokensTerm
 from ..types import Row
 from .plan import Plan
+from .tools import learn_to_parse, template_for_tools, toolbox_of
 
 
 @dataclass
@@ -45,3 +48,19 @@ def add_sample_learning(plan: Plan, step: Step, tools: ToolUse | None) -> Sample
         copies = plan.args.teacher_offload or any(each.shard for each in plan.teachers)
         step.teacher = RememberingTeacher(step.teacher, parts.reuse.ends_rollout, copies)
     return parts
+
+
+def plan_rollouts(plan: Plan) -> None:
+    if (options := plan.generation) is None:
+        return
+    plan.rewards, plan.toolbox = resolve_rewards(options.reward_funcs), toolbox_of(options)
+    if plan.toolbox is not None:
+        for model in (plan.student, *(each.info for each in plan.teachers if each.aligner and each.info)):
+            model.template_kwargs = template_for_tools(model.tokenizer, model.name)
+        learn_to_parse(plan.student.tokenizer)
+    is_filtered = any(getattr(options, name) not in (None, off) for name, off in FILTERS.items())
+    if is_filtered and (plan.rewards or plan.samples_tokens):
+        plan.compatibility.notes.append(
+            "`top_p`, `top_k`, `min_p` and `repetition_penalty` change the samples, but not the probabilities in "
+            "the loss. The gradient of `sampled_token` and of the policy term is then biased."
+        )

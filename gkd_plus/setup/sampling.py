@@ -4,6 +4,7 @@ from transformers import GenerationConfig
 
 from ..data.collator import pad_id
 from ..generation.sampling import Sampling
+from .encoders import encoder_of
 from .plan import Plan
 
 
@@ -37,5 +38,5 @@ def sampling_of(plan: Plan, students_own: GenerationConfig) -> Sampling:
         plan.generation.generation_batch_size,
         compatibility.vocab,
         banned=tuple(sorted(compatibility.student_only | (eyes.unwritable if (eyes := plan.student.eyes) else set()))),
-        max_length=plan.encoder(training=True).budget.total,
+        max_length=encoder_of(plan, training=True).budget.total,
     )

@@ -26,6 +26,7 @@ from ..teachers.prompted import PromptedTeacher
 from ..teachers.routed import RoutedTeacher
 from ..teachers.served import ExactTeacher, TopKTeacher
 from ..types import Teacher
+from .encoders import row_aligner, teacher_prompt
 from .launch import student_is_sharded
 from .layouts import choose_layout
 from .plan import Plan
@@ -46,9 +47,9 @@ def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teache
     args = plan.args
     if args.distillation_mode in ("topk_logits", "sampled_token"):
         teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
-    if (rows := plan.row_aligner(planned)) is not None:
+    if (rows := row_aligner(plan, planned)) is not None:
         return AlignedTeacher(teacher, rows, args.device, tuple(planned.eyes.unwritable) if planned.eyes else ())
-    prompt = plan.teacher_prompt(planned)
+    prompt = teacher_prompt(plan, planned)
     return teacher if prompt is None else PromptedTeacher(teacher, prompt)
 
 

@@ -4,7 +4,6 @@ import copy
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -13,33 +12,15 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from .._compat import attention_name
 from ..data.eyes import Eyes
-from ..data.images import ImageReader, has_images
+from ..data.images import has_images
 from ..data.prepare import Rows, named_splits, undecoded
 from ..data.summary import STREAM_ROWS
 from ..distributed import note
 from ..models.tower import tower_names
 from ..teachers.compatibility import ModelInfo, find_processor
-from .option_checks import check_range, option
-
-
-@dataclass(kw_only=True)
-class VisionOptions:
-    processor_kwargs: dict[str, Any] | str | None = option(
-        None, "Settings of the student's image processor, such as how large it makes an image."
-    )
-    teacher_processor_kwargs: dict[str, Any] | str | None = option(None, "The same for a teacher's.")
-    max_image_pixels: int = option(50_000_000, "A larger image is refused before it is decoded.")
-    fetch_image_urls: bool = option(False, "Download the images that rows give as URLs.")
-    lora_vision_tower: bool = option(False, "In a run with images, let the adapter reach the vision tower too.")
-
-    def _check_vision(self) -> None:
-        check_range(self, "max_image_pixels", 1)
-        for name in ("processor_kwargs", "teacher_processor_kwargs"):
-            if isinstance(getattr(self, name), str):
-                raise ValueError(f'`{name}` must be a mapping, such as {{"do_image_splitting": false}}.')
-
-    def image_reader(self) -> ImageReader:
-        return ImageReader(self.max_image_pixels, self.fetch_image_urls)
+from .option_checks import refuse_first, refuse_unless_default
+from .options import TokenArguments
+from .teacher_plan import TeacherPlan
 
 
 def any_images(data: Sequence[Rows], columns: Any) -> bool:
@@ -52,13 +33,26 @@ def any_images(data: Sequence[Rows], columns: Any) -> bool:
     return False
 
 
-def give_eyes(model: ModelInfo, given: object, settings: Any, loading: dict[str, Any]) -> None:
+def ready_student_for_images(
+    args: TokenArguments, student: ModelInfo, given: ProcessorMixin | None, loading: dict[str, Any]
+) -> None:
+    """`given` is the trainer's `processing_class`."""
+    refusals = {
+        "Rows with images are padded. Leave out `padding_free` and `packing`.": args.padding_free
+        or getattr(args, "packing", False),
+        "`use_vllm` cannot sample from images yet. Turn it off.": getattr(args, "use_vllm", False),
+        "The rows have images, so `processing_class` must be the student's processor. Pass that, or leave it "
+        "out.": not isinstance(given, ProcessorMixin | None),
+        "`processor_kwargs` cannot apply to a processor that is already loaded. Leave one of them out.": given
+        and args.processor_kwargs,
+    }
+    refuse_first(refusals)
+    _give_eyes(student, given, args.processor_kwargs, loading)
+
+
+def _give_eyes(model: ModelInfo, given: ProcessorMixin | None, settings: Any, loading: dict[str, Any]) -> None:
     """The model then uses its processor's tokenizer and chat template. `given` may be that processor."""
-    if isinstance(given, ProcessorMixin) and settings:
-        raise ValueError(
-            "`processor_kwargs` cannot apply to a processor that is already loaded. Leave one of them out."
-        )
-    processor = given if isinstance(given, ProcessorMixin) else find_processor(model, **settings or {})
+    processor = given or find_processor(model, **settings or {})
     if processor is None:
         raise ValueError(
             f"The rows have images, but there is no processor with {model.name or 'a loaded model'}. Save one in its "
@@ -76,6 +70,25 @@ def give_eyes(model: ModelInfo, given: object, settings: Any, loading: dict[str,
         raise ValueError(f"In {model.name} an image's tokens see each other, which flash attention misses. Use `sdpa`.")
     processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
     model.tokenizer, model.eyes = processor.tokenizer, Eyes(processor, model.config)
+
+
+def ready_teachers_for_images(args: TokenArguments, student: ModelInfo, teachers: list[TeacherPlan]) -> None:
+    has_captions = getattr(args, "use_privileged_context", False)
+    for each in teachers:
+        if each.info is None or each.kind:
+            continue
+        if each.info.takes_images and each.server is None:
+            _give_eyes(each.info, None, args.teacher_processor_kwargs, each.kwargs)
+        elif not has_captions:
+            reason = "is on a server, which cannot be sent images yet" if each.info.takes_images else "takes no images"
+            raise ValueError(
+                f"The rows have images, but the teacher {each.name} {reason}. Load a vision-language teacher in the "
+                "job, or give this one a caption with GKDTrainer's `use_privileged_context`."
+            )
+        elif each.info.tokenizer is None or not each.info.tokenizer.chat_template:
+            each.info.tokenizer = student.tokenizer
+    if not any(each.eyes and not each.kind for each in teachers):
+        refuse_unless_default(args, "a second model that takes images", "teacher_processor_kwargs")
 
 
 def sparing_the_tower(config: PeftConfig | None, student: PreTrainedModel) -> PeftConfig | None:

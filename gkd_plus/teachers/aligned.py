@@ -11,7 +11,7 @@ from ..alignment.rows import AlignedRow, RowAligner
 from ..distributed import together
 from ..generation.sampling import Ids, Sampling
 from ..losses.pooled import Pooling
-from ..losses.single_pass import Pooled
+from ..losses.targets import Pooled
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher
 from .wrapper import WrappingTeacher
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
 from ..generation.sampling import Sampling, Writer, derived_seed
-from ..losses.single_pass import Projection
+from ..losses.targets import Projection
 from ..tally import broken_teacher_error
 from ..types import FILLER, LOGITS, Row, Teacher
 from . import cache_format as disk

@@ -19,7 +19,7 @@ from ..distributed import local_rank, rank, together, world_size
 from ..generation.picking import FILTERS, filters_of
 from ..generation.sampling import Ids, Sampling
 from ..losses.rows import Squash
-from ..losses.single_pass import Projection
+from ..losses.targets import Projection
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher, to_device
 from . import cache_format as disk
 from .identity import teacher_fingerprint

@@ -15,7 +15,7 @@ from .._compat import adapters_off
 from ..data.eyes import Eyes
 from ..distributed import reshard, together
 from ..generation.sampling import Ids, Sampling, sample_rows
-from ..losses.single_pass import Projection
+from ..losses.targets import Projection
 from ..models.replica import inference
 from ..models.scoring import Scorer
 from ..models.tying import without_peft

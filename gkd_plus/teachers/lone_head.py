@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ..losses.rows import Squash
-from ..losses.single_pass import Projection
+from ..losses.targets import Projection
 from ..models.head import check_head
 from .hub import find_file, hub_kwargs
 from .loading import random_model

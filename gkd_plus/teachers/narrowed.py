@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from ..losses.single_pass import Projection, log_prob_blocks
+from ..losses.single_pass import log_prob_blocks
+from ..losses.targets import Projection
 from ..losses.top_k import TopK
 from ..types import Row, Scores, Stats, Teacher, to_device
 from .wrapper import WrappingTeacher

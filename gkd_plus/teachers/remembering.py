@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..losses.single_pass import ByTeacher, Pooled, Projection, Targets
+from ..losses.targets import ByTeacher, Pooled, Projection, Targets
 from ..types import Row, Scores, Teacher
 from .cache_format import row_key
 from .wrapper import WrappingTeacher

@@ -13,7 +13,7 @@ from ..data.formats import Item, unpack
 from ..data.messages import RowError
 from ..distributed import together
 from ..generation.sampling import Ids, Sampling, Writer, derived_seed
-from ..losses.single_pass import ByTeacher, Targets
+from ..losses.targets import ByTeacher, Targets
 from ..types import COMPLETIONS, FILLER, LOGITS, Row, Scores, Teacher, to_device
 
 COLUMN = "teacher_id"

@@ -11,7 +11,7 @@ import torch
 
 from ..distributed import together
 from ..generation.sampling import Ids, Sampling
-from ..losses.single_pass import Projection, Targets
+from ..losses.targets import Projection, Targets
 from ..losses.top_k import TopK
 from ..servers.client import ServerError
 from ..servers.scoring import HiddenStates, LogProbs, Reply

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..losses.divergences import Divergence
-from ..losses.single_pass import ByTeacher, single_pass_loss
+from ..losses.single_pass import single_pass_loss
+from ..losses.targets import ByTeacher
 from ..types import LOGITS, Packed, Row, Scores, Stats, count_targets
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..losses.single_pass import ByTeacher, Targets, weighted_log_probs
+from ..losses.single_pass import weighted_log_probs
+from ..losses.targets import ByTeacher, Targets
 from ..losses.top_k import TopK
 from ..types import ADVANTAGES, LOGITS, SAMPLING_LOG_PROBS, Packed, Row, Scores, Stats, count_targets
 

@@ -38,6 +38,7 @@ from ..runs.progress import use_progress_bar
 from ..runs.record import column_settings
 from ..runs.saving import Export, StudentSaving
 from ..servers.client import ServerError
+from ..setup.encoders import as_teacher_sees, prepared_rows, teachers_checks
 from ..setup.metric_checks import check_best_metric, check_own_metrics, check_rewards
 from ..setup.parts import Parts, Schedule
 from ..setup.sampling import generation_kwargs
@@ -134,12 +135,12 @@ class Bridge(StudentSaving):
             if isinstance(teacher, CachedTeacher):
                 sampling = parts.sampling if self.seq_kd else None
                 splits = splits_of(self.train_dataset, self.eval_dataset, self.row_reader(), sampling)
-                teacher.require(plan.splits_for(planned, splits), plan.as_teacher_sees(planned))
+                teacher.require(plan.splits_for(planned, splits), as_teacher_sees(plan, planned))
 
     @_hook
     def _teacher_settings(self) -> dict[str, str]:
         plan = self.distillation_parts.plan
-        columns = [name for check in plan.teachers_checks() for name in check.columns]
+        columns = [name for check in teachers_checks(plan) for name in check.columns]
         return teacher_settings(plan) | column_settings(self.train_dataset, columns)
 
     @_hook
@@ -172,7 +173,7 @@ class Bridge(StudentSaving):
         dataloader_key: str | None = None,
     ) -> DataLoader:
         if type(self.data_collator) is RowCollator and not is_prepared(dataset):
-            dataset = self.distillation_parts.plan.prepare(dataset, "train" if is_training else "eval")
+            dataset = prepared_rows(self.distillation_parts.plan, dataset, "train" if is_training else "eval")
         # A sampler that groups by length would take a source's own `length` column for a count of tokens.
         tokens = (
             dataset.select_columns("input_ids") if isinstance(dataset, Dataset) and is_prepared(dataset) else dataset

@@ -13,6 +13,7 @@ from .._compat import BareDistillationTrainer, json_options, shadowed
 from ..data.collator import RowCollator
 from ..data.prepare import Rows
 from ..distributed import gathered
+from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import check_choice, check_range, option, refuse_first
 from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, upgraded
@@ -116,7 +117,7 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
             train_dataset = train_dataset.shuffle(seed=args.seed)
         plan = make_plan(args, model, teacher_model, processing_class, data=(train_dataset, eval_dataset))
         refuse_for_vllm(args, plan.student.config, peft_config)
-        data = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
+        data = prepared_rows(plan, train_dataset, "train"), prepared_rows(plan, eval_dataset, "eval")
         student = load_student(plan, model, quantization_config)
         # TRL sets the student up. It is given no teacher, tools or vLLM, which are the step's business.
         with shadowed(args, "use_vllm", False), shadowed(args, "model_init_kwargs", None):
@@ -126,7 +127,7 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
                 "peft_config": adapter_config(plan, student, peft_config),
             }
             super().__init__(student, None, args, *data, plan.processing_class, **parts)
-        self.data_collator = RowCollator(plan.encoder(training=False), plan.batches)
+        self.data_collator = RowCollator(encoder_of(plan, training=False), plan.batches)
         self._connect(build_parts(plan, self.model, self.accelerator))
 
     def _schedule(self) -> Schedule:

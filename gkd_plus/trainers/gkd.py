@@ -11,6 +11,7 @@ from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options
 from ..data.collator import RowCollator
 from ..data.prepare import Rows
 from ..hints import gold_hint
+from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import check_choice, option, refuse_unless_default
 from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
@@ -101,8 +102,11 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
                 "Tools need each row's turns, which a `data_collator` or `formatting_func` hides. Drop it."
             )
         if data_collator is None:
-            train_dataset, eval_dataset = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
-            data_collator = RowCollator(plan.encoder(training=False), plan.batches)
+            train_dataset, eval_dataset = (
+                prepared_rows(plan, train_dataset, "train"),
+                prepared_rows(plan, eval_dataset, "eval"),
+            )
+            data_collator = RowCollator(encoder_of(plan, training=False), plan.batches)
         model = load_student(plan, model, quantization_config)
 
         # TRL's GKDTrainer.__init__ refuses heads of different widths and loads the whole teacher, so it is skipped.

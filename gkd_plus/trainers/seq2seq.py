@@ -19,6 +19,7 @@ from ..data.prepare import Rows
 from ..distributed import is_sharded, reshard
 from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
+from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import load_student
 from ..setup.option_checks import check_range, option
 from ..setup.options import GenerationOptions, TokenOptions, upgraded
@@ -83,8 +84,11 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         tokenizer = getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
         plan = make_plan(args, model, teacher_model, tokenizer, seq2seq=True)
         if data_collator is None:
-            train_dataset, eval_dataset = plan.prepare(train_dataset, "train"), plan.prepare(eval_dataset, "eval")
-            data_collator = RowCollator(plan.encoder(training=False), plan.batches)
+            train_dataset, eval_dataset = (
+                prepared_rows(plan, train_dataset, "train"),
+                prepared_rows(plan, eval_dataset, "eval"),
+            )
+            data_collator = RowCollator(encoder_of(plan, training=False), plan.batches)
         student = load_student(plan, model)
         if peft_config is not None:  # ZeRO-3 needs the adapter in the base model's dtype.
             student = get_peft_model(student, peft_config, autocast_adapter_dtype=not is_sharded(student))

@@ -14,6 +14,7 @@ from ..data.collator import RowCollator
 from ..data.prepare import Rows, check_vocabulary, named_splits
 from ..data.trl_pipeline import prepared_for_sft
 from ..data.trl_rows import to_trl_format
+from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import option
 from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, upgraded
@@ -114,8 +115,8 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
         plan = make_plan(args, model, teacher, processing_class, needs_teacher=False, data=data)
         plan.formatting_func = trl_kwargs.get("formatting_func")
-        collator = RowCollator(plan.encoder(training=False), plan.batches)
-        splits = plan.prepare(data[0], "train"), plan.prepare(data[1], "eval")
+        collator = RowCollator(encoder_of(plan, training=False), plan.batches)
+        splits = prepared_rows(plan, data[0], "train"), prepared_rows(plan, data[1], "eval")
         student = load_student(plan, model, trl_kwargs.pop("quantization_config", None))
         trl_kwargs["peft_config"] = adapter_config(plan, student, trl_kwargs.get("peft_config"))
         with around_trl_init(student, args), shadowed(args, "assistant_only_loss", False):

@@ -2,11 +2,6 @@
 
 import gc
 import math
-import random
-import sys
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -25,85 +20,17 @@ from transformers import (
 import gkd_plus
 from gkd_plus.cli import main as cli
 from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
-from gkd_plus.generation.student import Snapshot
 from gkd_plus.models.projections import PREFIX
-from gkd_plus.rollouts.order import in_order, real_rows, with_rows
-from tests import agent, seeing, tiny, watch
+from tests import tiny, watch
+from tests.ranks.images import images_while_sampling_sharded, images_with_a_trained_tower, images_with_lora
+from tests.ranks.rollouts import (
+    a_rollout_resumes_and_a_failing_reward_ends_every_rank,
+    rewarded_and_reused,
+    tools_with_different_numbers_of_turns,
+)
+from tests.ranks.setting import Setting, held_share, outcome, same_start
 from tests.server import serving
 from tests.tiny import chats, logged, weights
-
-
-@dataclass
-class Setting:
-    zoo: Path
-    folder: Path
-    layout: str = "single"
-
-    def args(self, rows=4, **options):
-        """`rows` is the size of a micro-batch over all ranks."""
-        base = tiny.SGD | {"max_steps": -1, "num_train_epochs": 1, "learning_rate": 0.2}
-        base |= {"per_device_train_batch_size": rows // world_size(), "per_device_eval_batch_size": 4 // world_size()}
-        if self.layout.startswith("zero"):
-            zero = {"stage": int(self.layout[-1])}
-            for name in (
-                "param_persistence_threshold",
-                "max_reuse_distance",
-                "max_live_parameters",
-                "prefetch_bucket_size",
-            ):
-                zero[f"stage3_{name}"] = 0  # Otherwise a tiny model stays whole.
-            zero |= {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
-            auto = dict.fromkeys(
-                ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
-            )
-            base["deepspeed"] = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, **auto}
-        return base | options
-
-    def gkd(self, student="student", teacher="teacher", data=None, trainer=None, rows=4, **options):
-        extra = {"eval_dataset": chats(5, seed=1)} | (trainer or {})
-        built = tiny.gkd(
-            self.zoo, self.folder, student, teacher, data or chats(13), extra, **self.args(rows, **options)
-        )
-        built.generation_config.eos_token_id = list(range(2, tiny.VOCAB, 4))  # Rows then stop at different steps.
-        return built
-
-    def lora(self, **options):
-        return {"peft_config": tiny.lora(**options)}
-
-
-def same_start(model):
-    """A new adapter's weights depend on how much randomness loading used, so every layout gets the same ones here."""
-    for name, parameter in model.named_parameters():
-        if "lora_" in name:
-            zero3 = hasattr(parameter, "ds_id")
-            with sys.modules["deepspeed"].zero.GatheredParameters([parameter], 0) if zero3 else nullcontext():
-                generator = torch.Generator().manual_seed(len(name))
-                parameter.data.copy_(0.2 * torch.randn(parameter.shape, generator=generator))
-
-
-def outcome(trainer, evaluate=True):
-    same_start(trainer.model)
-    before = weights(trainer.model)
-    random.seed(rank())
-    trainer.train()
-    reshard(trainer.model)
-    after = weights(trainer.model)
-    result = {"update": torch.cat([(after[name] - before[name]).flatten() for name in sorted(before)])}
-    result |= {key: logged(trainer, key) for key in ("loss", "divergence", "entropy", "completion_length")}
-    if evaluate:
-        timing = ("runtime", "per_second", "_time", "epoch")
-        result |= {key: value for key, value in trainer.evaluate().items() if not key.endswith(timing)}
-    return result
-
-
-def held_share(model):
-    """The share of a model's parameters that this rank holds right now."""
-    held = whole = 0
-    for p in model.parameters():
-        local = p.to_local() if isinstance(p, DTensor) else p
-        held += local.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_id") else 0)
-        whole += getattr(p, "ds_numel", p.numel())
-    return held / whole
 
 
 def full_untied(at):
@@ -508,90 +435,6 @@ def a_server_that_stays_away_ends_every_rank_with_a_checkpoint(at):
         resumed.train(resume_from_checkpoint=True)
     assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
     return {}
-
-
-def sums_of_ids(completion_ids):
-    return [sum(ids) % 7 for ids in completion_ids]
-
-
-def rewarded_and_reused(at):
-    """A prompt's samples lie on several ranks. The last step is short, and the teacher's head is sharded."""
-
-    class Differing:  # Greedy samples of one prompt would all get the same reward.
-        def rows(self, batches, step):
-            rows = real_rows(batches := inner.rows(batches, step))
-            places = in_order(batches, rows)[1]
-            answers = [[5 + place] * (place % 3) + row.last_answer for row, place in zip(rows, places, strict=True)]
-            return with_rows(batches, [row.completed(ids, "student") for row, ids in zip(rows, answers, strict=True)])
-
-    options = {"lmbda": 1.0, "temperature": 0.0, "num_generations": 4, "num_iterations": 2, "learning_rate": 0.05}
-    options |= {"reward_funcs": sums_of_ids, "teacher_sharding": "shard", "gradient_accumulation_steps": 2}
-    trainer = at.gkd(data=chats(3), **options)
-    rewarded = trainer.distillation_step.rollout.inner
-    inner, rewarded.inner = rewarded.inner, Differing()
-    result = outcome(trainer, evaluate=False)
-    assert all(logged(trainer, "reward_std"))
-    return result | {key: logged(trainer, key) for key in ("reward", "reward_std", "policy_drift")}
-
-
-def tools_with_different_numbers_of_turns(at):
-    """The sharded student samples at every turn, and its tokens are then replaced by a script's."""
-    turns = {"red": [agent.call("add", a=1, b=2)] * 2 + ["cat"], "dog": ["runs"], "tree": ["a"], "bird": ["sings"]}
-    script, real = agent.Script(turns), Snapshot.completions
-
-    def scripted(self, rows, sampling, seed):
-        real(self, rows, replace(sampling, max_length=1), seed)
-        return script.completions(rows, sampling, seed)
-
-    models = at.zoo / "agent"
-    options = {"ds3_gather_for_generation": False, "distillation_mode": "sampled_token", "shuffle_dataset": False}
-    args = gkd_plus.DistillationConfig(str(at.folder / "run"), **at.args(learning_rate=0.02, **options))
-    rows = [{"prompt": tiny.chat(word)} for word in turns]
-    trainer = gkd_plus.DistillationTrainer(
-        str(models / "student"), str(models / "teacher"), args, rows, tools=[agent.add]
-    )
-    with patch.object(Snapshot, "completions", scripted):
-        return outcome(trainer, evaluate=False) | {"calls": logged(trainer, "tools/call_frequency")}
-
-
-def a_rollout_resumes_and_a_failing_reward_ends_every_rank(at):
-    def fussy(completion_ids, trainer_state):
-        assert trainer_state.global_step < 2 or rank() == 0 and world_size() > 1
-        return sums_of_ids(completion_ids)
-
-    def build(output, reward):
-        options = {"lmbda": 1.0, "num_generations": 2, "num_iterations": 2, "max_steps": 3, "learning_rate": 0.05}
-        options |= {"optim": "adamw_torch", "reward_funcs": reward, "save_strategy": "steps", "save_steps": 1}
-        return Setting(at.zoo, at.folder / output, at.layout).gkd(trainer={"eval_dataset": None}, **options)
-
-    broken = build("broken", fussy)
-    with pytest.raises(ValueError, match="reward function `fussy` raised AssertionError"):
-        broken.train()
-    resumed = build("resumed", sums_of_ids)
-    resumed.args.max_steps = 2
-    resumed.train(str(at.folder / "broken/checkpoint-1"))
-    assert_close(weights(resumed.model), weights(broken.model), rtol=0, atol=0)
-    return {}
-
-
-def _with_images(at, kind, **options):
-    """In order, so that one rank's micro-batch has images where the other's has none."""
-    options |= {"lmbda": 0.5, "temperature": 0.0, "teacher_sharding": "shard", "gradient_accumulation_steps": 2}
-    options |= {"train_sampling_strategy": "sequential", "learning_rate": 0.02}
-    options["trainer"] = options.get("trainer", {}) | {"eval_dataset": seeing.rows([0, 0, 1])}
-    return outcome(at.gkd(kind, f"{kind}_teacher", seeing.rows([1, 2, 0, 0, 0, 1, 0, 0, 1]), **options))
-
-
-def images_while_sampling_sharded(at):
-    return _with_images(at, "qwen3_vl", seq_kd=True, ds3_gather_for_generation=False)
-
-
-def images_with_lora(at):
-    return _with_images(at, "idefics3", trainer=at.lora())
-
-
-def images_with_a_trained_tower(at):
-    return _with_images(at, "gemma3")
 
 
 def completions_callback(at):

@@ -11,6 +11,7 @@ from PIL import Image
 from gkd_plus import GKDConfig
 from gkd_plus.data.collator import RowCollator
 from gkd_plus.data.prepare import is_prepared
+from gkd_plus.setup.encoders import encoder_of, prepared_rows
 from gkd_plus.setup.planning import make_plan
 from tests import seeing, tiny
 from tests.tiny import chat
@@ -28,9 +29,9 @@ def saved(image=IMAGE, kind="PNG", **options):
 def read(zoo, rows, **options):
     args = GKDConfig("unused", **tiny.QUIET | {"lmbda": 0.0} | options)
     plan = make_plan(args, str(zoo / "idefics3"), str(zoo / "idefics3_teacher"), data=(rows, None))
-    prepared = plan.prepare(rows, "train")
+    prepared = prepared_rows(plan, rows, "train")
     assert is_prepared(prepared)
-    return RowCollator(plan.encoder(True), plan.batches).rows(list(prepared))
+    return RowCollator(encoder_of(plan, True), plan.batches).rows(list(prepared))
 
 
 def asking(*parts):
