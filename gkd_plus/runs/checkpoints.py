@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
@@ -29,6 +29,7 @@ class SafeCheckpoints(Trainer):
     _read_from: Sequence[str] = ()  # The names of the models that the run has loaded.
     _folder: RunFolder | None = None
     _finished_already = False
+    _loading: str | None = None  # The checkpoint that is being resumed from.
     _step_start: tuple[int, RandomState] | None = None
     _changes: Sequence[str] = ()  # From the run that saved the checkpoint.
 
@@ -175,10 +176,16 @@ class SafeCheckpoints(Trainer):
             super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: nn.Module) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, *args)
+        with shadowed(self, "_loading", resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args)
         if not self.is_fsdp_enabled:
             load_projections(self.model, resume_from_checkpoint)
 
     def _issue_warnings_after_load(self, result: Any) -> None:
+        if result.missing_keys and result.unexpected_keys and isinstance(self.model, PreTrainedModel):
+            # Some models, such as Gemma 3, are saved under older names, which Trainer does not translate back.
+            folder = self._loading or self.state.best_model_checkpoint
+            saved = type(self.model).from_pretrained(folder, dtype=self.model.dtype)
+            result = self.model.load_state_dict(saved.state_dict(), strict=False)
         missing = [key for key in result.missing_keys if not key.startswith(PREFIX)]  # Those have their own file.
         super()._issue_warnings_after_load(result._replace(missing_keys=missing))
