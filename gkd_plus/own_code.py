@@ -6,7 +6,9 @@ import os
 import pkgutil
 import runpy
 import sys
+import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self
 
 
@@ -53,4 +55,12 @@ def loaded(spec: str, role: str) -> Callable[..., Any]:
 
 def awaited(result: Any) -> Any:
     """What a call returned, also if the function is `async`."""
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return asyncio.run_coroutine_threadsafe(result, _loop()).result() if inspect.iscoroutine(result) else result
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, since a user's clients and locks are bound to it. A notebook has its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

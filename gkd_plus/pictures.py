@@ -12,6 +12,7 @@ from uuid import uuid4
 
 import datasets
 import httpx2
+import numpy as np
 import xxhash
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ class Picture:
                     f"it has {image.width:,} by {image.height:,} pixels, which is above `max_image_pixels`"
                 )
             image = ImageOps.exif_transpose(image)
+            if image.mode in ("I", "F"):
+                raise ValueError("its 32-bit values have no known range")
+            if image.mode.startswith("I;16"):  # `convert` would clip these.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")

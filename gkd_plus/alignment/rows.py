@@ -35,6 +35,7 @@ class _Answer:
     context: list[int]  # The teacher's tokens since the last answer.
     places: range  # In the student's row.
     closing: list[int] = field(default_factory=list)
+    with_opening: bool = True
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class RowAligner:
         for answer in self._answers(row, in_turn):
             ids += answer.context
             own = row.input_ids[answer.places.start : answer.places.stop]
-            translation = self.aligner.to_teacher(own, in_turn, answer.closing)
+            with_opening = answer.with_opening and self.aligner.to_teacher.target.opens_after(ids)
+            translation = self.aligner.to_teacher(own, in_turn, answer.closing, with_opening)
             for link in translation.links:
                 source, target = _moved(link.source, answer.places.start), _moved(link.target, len(ids))
                 if target.stop <= limit:
@@ -90,8 +92,9 @@ class RowAligner:
         answers, done = [], 0
         for ours, theirs in paired_answers(row, own):
             turn = own.input_ids[theirs.start : theirs.stop]
-            closing = turn[self.aligner.to_teacher.target.end_of(turn) :]
-            answers.append(_Answer(own.input_ids[done : theirs.start], ours, closing))
+            voice = self.aligner.to_teacher.target
+            closing, with_opening = turn[voice.end_of(turn) :], turn[: len(voice.opening)] == voice.opening
+            answers.append(_Answer(own.input_ids[done : theirs.start], ours, closing, with_opening))
             done = theirs.stop
         return answers
 

@@ -40,6 +40,10 @@ class Voice:
         spaced &= not vocabulary.text(row.prompt_ids).endswith(b" ")
         return cls(vocabulary, opening, b" " * spaced, stop)
 
+    def opens_after(self, context: list[int]) -> bool:
+        """Whether the `opening` is still to come. An option of the template may have put it into the prompt."""
+        return context[-len(self.opening) :] != self.opening
+
     def end_of(self, ids: Sequence[int]) -> int:
         """Where an answer's first stop token is."""
         return next((n for n, i in enumerate(ids) if i in self.vocabulary.stops), len(ids))
@@ -83,14 +87,19 @@ class Translator:
     def _names(voice: Voice, ids: Sequence[int]) -> list[bytes | str | None]:
         return [voice.vocabulary.pieces[i] or voice.vocabulary.names.get(i) for i in ids]
 
-    def __call__(self, ids: list[int], in_turn: bool, closing: Sequence[int] = ()) -> Translation:
+    def __call__(
+        self, ids: list[int], in_turn: bool, closing: Sequence[int] = (), with_opening: bool = True
+    ) -> Translation:
         """`in_turn` is false for text outside a chat template. `closing` ends the target's turn, if not its `stop`."""
         result, start, end = Translation(), 0, self.source.end_of(ids)
         if in_turn and not self.same_opening:
-            result.ids += self.target.opening
             start = result.of_template = len(self.source.opening) * (
                 ids[: len(self.source.opening)] == self.source.opening
             )
+            # An opening such as an empty `<think>` block gives way to an answer that starts one of its own.
+            tag = tuple(self.target.vocabulary.text(self.target.opening).split()[:1])
+            if with_opening and not self.source.vocabulary.text(ids[start:]).lstrip().startswith(tag):
+                result.ids += self.target.opening
         opens = in_turn and any(self.spaces)
         for is_text, group in groupby(ids[start:end], lambda i: bool(self.source.vocabulary.pieces[i])):
             run = list(group)

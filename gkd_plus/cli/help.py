@@ -91,7 +91,8 @@ _DECLARED_IN = {
     "trl": "trainer/base_config.py trainer/sft_config.py trainer/model_config.py experimental/gkd/gkd_config.py "
     "trainer/distillation_config.py scripts/utils.py",
     "gkd_plus": "setup/options.py setup/teacher_options.py setup/rollout_options.py setup/vision_options.py "
-    "cli/arguments.py trainers/gkd.py trainers/distillation.py trainers/sft.py trainers/seq2seq.py trainers/embedding.py",
+    "cli/arguments.py trainers/gkd.py trainers/distillation.py trainers/sft.py trainers/seq2seq.py "
+    "trainers/embedding.py",
 }
 _FOR_EMBEDDINGS = {"sentence_transformers": "base/training_args.py sentence_transformer/training_args.py"}
 

@@ -56,7 +56,7 @@ def _found(row: Item, columns: Mapping[str, str] | None) -> _Found:
 
 
 def _as_list(cell: Any) -> list[Any]:
-    if isinstance(cell, str) and cell.lstrip().startswith('["'):  # A CSV file can only hold a list as JSON text.
+    if isinstance(cell, str) and re.match(r'\s*\[\s*["\]]', cell):  # A CSV file can only hold a list as JSON text.
         return parsed({"images": cell}, "images", list)
     return cell if isinstance(cell, list) else [cell]
 
@@ -76,13 +76,28 @@ def _is_decoded(value: object) -> bool:
     return hasattr(value, "getexif")
 
 
-def storable(cell: Any) -> Any:
-    """Turns of mixed shapes are stored as JSON, in which a decoded image would lose its pixels."""
-    if isinstance(cell, list):
-        return [storable(each) for each in cell] if any(isinstance(each, dict) for each in cell) else cell
-    if isinstance(cell, dict):
-        return {key: data_url(Picture(x).open()) if _is_decoded(x) else storable(x) for key, x in cell.items()}
-    return cell
+def storable(column: list[Any]) -> list[Any]:
+    """Cells of mixed shapes are stored as JSON, which would lose a decoded image, a file's bytes or a `Path`."""
+    values = [each for cell in column for each in (cell if isinstance(cell, list) else [cell]) if each is not None]
+    is_mixed = len({True if _is_decoded(each) else type(each) for each in values}) > 1
+    return [_storable(cell, is_mixed) for cell in column]
+
+
+def _storable(value: Any, as_text: bool) -> Any:
+    if isinstance(value, list):
+        return value if value and isinstance(value[0], int | float) else [_storable(each, as_text) for each in value]
+    if isinstance(value, dict):
+        return {key: _storable(each, as_text or value.get("type") in _PART_TYPES) for key, each in value.items()}
+    if as_text and isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if as_text and _is_decoded(value):
+        return data_url(Picture(value).open())
+    return str(value) if isinstance(value, Path) else value
+
+
+def has_image_column(row: Item) -> bool:
+    """Even an empty one."""
+    return any(str(name).strip().lower() in _COLUMNS for name in cells_of(row))
 
 
 def has_images(row: Item, columns: Mapping[str, str] | None) -> bool:
@@ -99,7 +114,8 @@ class ImageReader:
         """As `read_example`. No image is opened."""
         found = _found(row, columns)
         example = read_example(found.cells, found.columns, text_field)
-        if not (found.listed or found.parts):
+        asked = [turn["content"] for turn in (example and example.messages) or () if turn["role"] != "assistant"]
+        if not (found.listed or found.parts or (has_image_column(row) and PLACEHOLDER in "".join(asked))):
             return example
         if example is None or example.messages is None:
             raise RowError(

@@ -8,6 +8,7 @@ from .chat import Chat
 from .messages import Message
 
 _NO_LIMIT = 1 << 30
+UNBOUNDED = 1 << 20  # As a number of new tokens: a sample takes what its prompt leaves.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Budget:
         """Unless the user has set it, the prompt may have what the answer leaves, and at least half the row."""
         if self.prompt is not None:
             return self.prompt
-        return max(self.length - (self.new_tokens or answer_length), self.length // 2)
+        reserved = 1 if self.new_tokens >= UNBOUNDED else self.new_tokens or answer_length
+        return max(self.length - reserved, self.length // 2)
 
 
 def least(*limits: int | None) -> int | None:

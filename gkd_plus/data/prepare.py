@@ -70,10 +70,9 @@ def prepare_dataset(
         dataset = IterableDataset.from_generator(partial(iter, dataset))
     elif not isinstance(dataset, Dataset | IterableDataset):
         items = [dataset[i] for i in range(len(dataset))]
-        names = dict.fromkeys(name for item in items for name in item)  # `from_list` reads only the first row's.
-        dataset = Dataset.from_list(
-            [names | {k: storable(x) for k, x in item.items()} for item in items], on_mixed_types="use_json"
-        )
+        names = dict.fromkeys(name for item in items for name in item)  # The first row may lack some.
+        columns = {name: storable([item.get(name) for item in items]) for name in names}
+        dataset = Dataset.from_dict(columns, on_mixed_types="use_json")
 
     def stream() -> IterableDataset:
         encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)

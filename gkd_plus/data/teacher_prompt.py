@@ -7,9 +7,11 @@ from itertools import groupby
 
 from ..losses.functional import IGNORE
 from ..types import FILLER, Row, Seq2SeqRow
+from .causal_encoding import CausalEncoder
 from .encoding import Encoded, Encoder, refuse_unshared
 from .findings import LOST, SPECIAL, TEACHER_CUT, finding
 from .formats import Example, Item, cells_of, unpack
+from .lengths import Budget
 from .messages import Message, RowError, with_system_prompt
 
 _MARK = "GKD7QP"
@@ -24,7 +26,8 @@ class TeacherPrompt:
     system: str | None
     template: str | None  # For the last thing that the row asks.
     column: str | None  # The one that holds the privileged context.
-    is_seq2seq: bool = False
+    students: Budget  # It bounds a sample.
+    must_fit: bool  # Whether a row that the teacher has no room for is refused.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -36,11 +39,14 @@ class TeacherPrompt:
             return set()
         self._refuse_if_student_sees_it(cells)
         own, budget = self.encoded(cells), self.encoder.budget
-        if not self.is_seq2seq:
+        if self.must_fit:
             row = Row(encoded.input_ids, encoded.labels, encoded.prompt_ids)
-            length = max(len(_with_targets_of(row, own).input_ids), len(own.prompt_ids) + budget.new_tokens)
+            sample = min(budget.new_tokens, self.students.length - len(row.prompt))
+            length = max(len(_with_targets_of(row, own).input_ids), len(own.prompt_ids) + sample)
             if length > budget.length:
                 raise RowError(_too_long(f"{length - budget.length:,} tokens"))
+        elif isinstance(self.encoder, CausalEncoder):
+            paired_answers(Row(encoded.input_ids, encoded.labels), own)
         added = own.findings - encoded.findings
         found = {each for each in added if each.startswith(SPECIAL)} | ({TEACHER_CUT} if own.cut_prompt else set())
         if finding(LOST, "system turns") in added:
@@ -140,7 +146,7 @@ def _text(value: object) -> str:
 
 def _too_long(what: str) -> str:
     return (
-        f"with its own prompt the teacher would get {what} beyond its budget. Raise `teacher_max_length` or the "
+        f"in its own encoding the teacher would get {what} beyond its budget. Raise `teacher_max_length` or the "
         "server's length, or lower `max_length` or `max_new_tokens`."
     )
 

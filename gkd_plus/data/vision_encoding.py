@@ -1,5 +1,6 @@
 """Encodes rows that may hold images."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..pictures import Picture
@@ -10,7 +11,7 @@ from .dialect import Dialect, dialect_of
 from .encoding import Draft, Encoded, Tokens
 from .eyes import Eyes
 from .formats import Example, Item
-from .images import MARK, ImageReader, marked_images, without_marks
+from .images import MARK, ImageReader, has_images, marked_images, without_marks
 from .lengths import cut_conversation
 from .messages import Message, RowError
 
@@ -41,6 +42,22 @@ class _ImageDialect(Dialect):
 def _parts(content: str) -> list[dict[str, str]]:
     pieces = filter(None, MARK.split(content))
     return [{"type": "image"} if MARK.match(each) else {"type": "text", "text": each} for each in pieces]
+
+
+@dataclass(frozen=True)
+class NoImages:
+    """Checks the rows of a model that takes images, in a run that was set up without any."""
+
+    mapped: Mapping[str, str] | None
+
+    columns = ()
+
+    def __call__(self, cells: Item, encoded: Encoded) -> set[str]:
+        if has_images(cells, self.mapped):
+            raise RowError(
+                "it has an image, but the run was set up for text. Put such a row among the trainer's first rows."
+            )
+        return set()
 
 
 @dataclass

@@ -12,7 +12,7 @@ from ..types import Log, Row
 from .metrics import Metric, sample_of
 
 # What GRPO gives its reward functions, beside what a metric gets.
-EXTRAS = ("trainer_state", "log_metric", "environments")
+EXTRAS = ("trainer_state", "log_metric")
 
 
 @dataclass

@@ -20,6 +20,10 @@ class Toolbox:
 
     def __init__(self, tools: Sequence[Tool], factories: Factory | Mapping[str, Factory] | None) -> None:
         self.tools = list(tools)
+        if unnamed := [tool for tool in tools if not hasattr(tool, "__name__")]:
+            raise ValueError(
+                f"The tool {unnamed[0]} has no name. Wrap it in a function with type hints and a docstring."
+            )
         self.factories: dict[str | None, Factory] = {}
         if isinstance(factories, Mapping):
             self.factories.update(factories.items())
@@ -52,7 +56,14 @@ class Toolbox:
     def reset(self, environment: Any, cells: Item) -> str:
         """What it adds to the prompt."""
         hidden = ["teacher_id", FOLDER_COLUMN, *([] if None in self.factories else [ENVIRONMENT])]
-        observation = awaited(environment.reset(**{name: cell for name, cell in cells.items() if name not in hidden}))
+        given = {name: cell for name, cell in cells.items() if name not in hidden}
+        try:
+            observation = awaited(environment.reset(**given))
+        except Exception as error:
+            raised = f"{type(error).__name__}: {error}"
+            raise ValueError(
+                f"`{type(environment).__name__}.reset` raised {raised}, for the row {given!r:.200}"
+            ) from error
         if not isinstance(observation, str | None):
             raise ValueError(f"`{type(environment).__name__}.reset` must return text or None, not {observation!r:.80}.")
         return observation or ""
@@ -80,4 +91,9 @@ def called(tools: Mapping[str, Tool], call: Message) -> tuple[Message, bool]:
         if any(part["type"] != "text" for part in result):
             raise ValueError(f"The tool `{name}` returned a part that is not text. Only text results are supported.")
         result = "".join(part["text"] for part in result)
-    return {"role": "tool", "name": name, "content": str(result).encode(errors="replace").decode()}, failed
+    return {"role": "tool", "name": _encodable(name), "content": _encodable(str(result))}, failed
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell half of a character, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()

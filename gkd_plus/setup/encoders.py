@@ -12,10 +12,11 @@ from ..data.lengths import Budget, least
 from ..data.prepare import Rows, prepare_dataset
 from ..data.seq2seq_encoding import Seq2SeqEncoder
 from ..data.teacher_prompt import TeacherPrompt
-from ..data.vision_encoding import VisionEncoder
+from ..data.vision_encoding import NoImages, VisionEncoder
 from ..teachers.compatibility import ModelInfo
 from ..teachers.routed import ForItsRows, KnownTeacher
 from ..types import Row
+from .options import checked_columns
 from .plan import Plan
 from .teacher_plan import TeacherPlan
 
@@ -23,6 +24,8 @@ from .teacher_plan import TeacherPlan
 def encoder_of(plan: Plan, training: bool) -> Encoder:
     encoder = _students_encoder(plan, training)
     encoder.checks = teachers_checks(plan)
+    if plan.student.takes_images and plan.student.eyes is None:
+        encoder.checks = [NoImages(checked_columns(plan.args.dataset_columns)), *encoder.checks]
     return encoder
 
 
@@ -62,7 +65,8 @@ def teacher_prompt(plan: Plan, teacher: TeacherPlan) -> TeacherPrompt | None:
     template, column = options.teacher_prompt_template, None
     if options.use_privileged_context:
         template, column = template or "{prompt}\n\n{privileged_context}", options.privileged_context_column
-    return TeacherPrompt(encoder, sampling, options.teacher_system_prompt, template, column, seq2seq)
+    students, must_fit = _students_encoder(plan, training=False).budget, not (seq2seq or teacher.aligner)
+    return TeacherPrompt(encoder, sampling, options.teacher_system_prompt, template, column, students, must_fit)
 
 
 def as_teacher_sees(plan: Plan, teacher: TeacherPlan) -> Callable[[Row], Row]:

@@ -18,16 +18,20 @@ _LOWER_IS_BETTER = ("divergence", "cross_entropy", "sample_divergence", "sample_
 
 def check_own_metrics(plan: Plan, held_out: Rows) -> None:
     """That the evaluation rows have the columns that each of the user's functions takes."""
-    _check_columns(plan.metrics, held_out, ["environments"] if plan.toolbox else [])
+    _check_columns(plan.metrics, held_out, _environments(plan))
 
 
 def check_rewards(plan: Plan, training: Rows) -> None:
     """That the training rows have what the reward functions need."""
-    _check_columns(plan.rewards, training, [name for name in EXTRAS if name != "environments" or plan.toolbox])
+    _check_columns(plan.rewards, training, [*EXTRAS, *_environments(plan)])
     compared = [each.name for each in plan.rewards if each.name in COMPARISONS and not isinstance(each, OwnMetric)]
     rows = (Row([], [], columns=own_cells(item)) for item in islice(training or (), 1000))
     if compared and training is not None and not any(map(plan.answer_of, rows)):
         raise ValueError(f"The reward `{compared[0]}` compares a sample with its row's answer. Give the rows answers.")
+
+
+def _environments(plan: Plan) -> list[str]:
+    return ["environments"] if plan.toolbox is not None and plan.toolbox.factories else []
 
 
 def _check_columns(functions: list[Metric], splits: Rows, extras: list[str]) -> None:

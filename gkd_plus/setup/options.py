@@ -13,7 +13,7 @@ from ..losses.divergences import Divergence
 from ..losses.features import HIDDEN_LOSSES
 from ..own_code import named
 from .option_checks import check_choice, check_range, option
-from .rollout_options import FilterOptions, RewardOptions, ToolOptions
+from .rollout_options import FilterOptions, OwnCodeOptions, RewardOptions
 from .teacher_options import TeacherKindOptions, TeacherPromptOptions
 from .vision_options import VisionOptions
 
@@ -165,7 +165,7 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
 
 
 @dataclass(kw_only=True)
-class GenerationOptions(ToolOptions, RewardOptions, FilterOptions, TeacherPromptOptions):
+class GenerationOptions(OwnCodeOptions, FilterOptions, TeacherPromptOptions):
     """For the trainers that generate."""
 
     lmbda: float = option(0.5, "The share of micro-batches that train on the student's own samples.")
@@ -187,11 +187,6 @@ class GenerationOptions(ToolOptions, RewardOptions, FilterOptions, TeacherPrompt
     def own_generation_settings(self) -> dict[str, Any]:
         """For the `GenerationConfig`, beside what these options set."""
         return {}
-
-    def check_own_code(self) -> None:
-        """Of the options that a trainer's arguments may also set."""
-        self._check_rewards()
-        self._check_tools()
 
     def _check_generation_options(self) -> None:
         self._check_teacher_prompt()

@@ -87,6 +87,8 @@ def _plan(
     compatibility = check_all(student, [] if aligned else [each.info for each in others if each.info])
     if not seq2seq:
         settle_chat_template(student, compatibility)
+    if student.eyes is not None:  # It is the processor that is saved.
+        student.eyes.processor.chat_template = student.tokenizer.chat_template
     for each in aligned:
         align(each, student, compatibility)
     plan = Plan(args, student, student_kwargs, teachers, compatibility, processing_class, isinstance(model, str))

@@ -1,13 +1,16 @@
 """The options for how the student samples, and for rewards, reuse and tools."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from ..own_code import named
 from .option_checks import check_choice, check_range, option
+
+Options = TypeVar("Options", bound="OwnCodeOptions")
 
 
 @dataclass(kw_only=True)
@@ -77,9 +80,21 @@ class ToolOptions:
             self.environment_factory = named(factory, "environment")[0]
 
 
-def take_from_trainer(args: Any, **given: object) -> None:
-    """TRL's trainers take these as arguments, and a recipe needs them in the config."""
-    for name, value in given.items():
-        if value:
-            setattr(args, name, value)
+@dataclass(kw_only=True)
+class OwnCodeOptions(ToolOptions, RewardOptions):
+    """Those that hold a user's own functions."""
+
+    def check_own_code(self) -> None:
+        self._check_rewards()
+        self._check_tools()
+
+
+def with_trainers_own(args: Options, **given: object) -> Options:
+    """TRL's trainers take these as arguments, and a recipe needs them in the config. The caller's is left as it is."""
+    given = {name: value for name, value in given.items() if value}
+    if both := [name for name in given if getattr(args, name)]:
+        raise ValueError(f"`{both[0]}` is given to both the trainer and its config. Leave one of them out.")
+    args = copy.copy(args) if given else args
+    vars(args).update(given)
     args.check_own_code()
+    return args

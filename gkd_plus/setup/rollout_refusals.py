@@ -9,6 +9,7 @@ def refuse_by_mode(args: TokenArguments) -> None:
     mode = args.distillation_mode
     if mode not in ("topk_logits", "sampled_token"):
         return
+    own = getattr(args, "generation_kwargs", None) or {}
     sampled, is_reverse = mode == "sampled_token", args.divergence_spec().kind == "reverse_kl"
     refusals = {
         "it does not know the rest of the teacher's distribution, so it cannot soften it. Set `distill_temperature`, "
@@ -18,7 +19,7 @@ def refuse_by_mode(args: TokenArguments) -> None:
         "it estimates reverse KL. Set `divergence: reverse_kl`.": sampled and not is_reverse,
         "it needs the student's own samples. Set `lmbda: 1` in GKDTrainer.": sampled and getattr(args, "lmbda", 0) != 1,
         "its estimate holds for samples from the student's own distribution. Set `temperature: 1`.": sampled
-        and getattr(args, "temperature", 1) not in (0, 1),
+        and own.get("temperature", getattr(args, "temperature", 1)) not in (0, 1),
     }
     refuse_first(refusals, f"With `distillation_mode: {mode}`, ")
 

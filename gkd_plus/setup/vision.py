@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from .._compat import attention_name
 from ..data.eyes import Eyes
-from ..data.images import has_images
+from ..data.images import has_image_column, has_images
 from ..data.prepare import Rows, named_splits, undecoded
 from ..data.summary import STREAM_ROWS
 from ..distributed import note
@@ -28,7 +28,7 @@ def any_images(data: Sequence[Rows], columns: Any) -> bool:
     for _, dataset in named_splits(*data) if data else ():
         for row in islice(undecoded(dataset), None if hasattr(dataset, "__len__") else STREAM_ROWS):
             with suppress(ValueError):  # The encoder names a bad row.
-                if has_images(row, columns):
+                if has_image_column(row) or has_images(row, columns):
                     return True
     return False
 
@@ -58,8 +58,8 @@ def _give_eyes(model: ModelInfo, given: ProcessorMixin | None, settings: Any, lo
             f"The rows have images, but there is no processor with {model.name or 'a loaded model'}. Save one in its "
             "folder, or pass the student's as `processing_class`."
         )
-    parts = processor, processor.image_processor
-    if unknown := [name for name in settings or () if not any(hasattr(part, name) for part in parts)]:
+    known = {*dir(processor), *dir(processor.image_processor), *processor.image_processor.valid_kwargs.__annotations__}
+    if unknown := [name for name in settings or () if name not in known]:
         raise ValueError(
             f"The processor of {model.name} has no settings {unknown}. See its `preprocessor_config.json`."
         )

@@ -52,11 +52,11 @@ class AlignedTeacher(WrappingTeacher):
         with together():
             asked = [self.rows.asked(row) for row in rows]
         written = super().completions(asked, self._own(sampling), seed)
-        return [
-            self.rows.aligner.to_student(ids, self.rows.is_chat(row)).ids[: sampling.room(row.prompt)]
-            or [self.rows.aligner.to_student.target.stop]
-            for row, ids in zip(rows, written, strict=True)
-        ]
+        translate, answers = self.rows.aligner.to_student, []
+        for row, ids in zip(rows, written, strict=True):
+            own = translate(ids, self.rows.is_chat(row), with_opening=translate.target.opens_after(row.prompt)).ids
+            answers.append(own[: sampling.room(row.prompt)] or [translate.target.stop])
+        return answers
 
     def _own(self, sampling: Sampling) -> Sampling:
         vocabulary, config = self.rows.aligner.sides[1], copy.deepcopy(sampling.config)

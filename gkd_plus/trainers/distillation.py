@@ -11,6 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorM
 
 from .._compat import BareDistillationTrainer, json_options, shadowed
 from ..data.collator import RowCollator
+from ..data.lengths import UNBOUNDED
 from ..data.prepare import Rows
 from ..distributed import gathered
 from ..setup.encoders import encoder_of, prepared_rows
@@ -20,12 +21,11 @@ from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOpt
 from ..setup.parts import Schedule, build_parts
 from ..setup.planning import make_plan
 from ..setup.refusals import refuse_for_vllm
-from ..setup.rollout_options import take_from_trainer
+from ..setup.rollout_options import with_trainers_own
 from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..step import Window
 from .bridge import Bridge
 
-_UNBOUNDED = 1 << 20  # New tokens. The models' positions then bound a sample.
 _RESHAPES_A_BATCH = ("num_return_sequences", "return_dict_in_generate")
 
 
@@ -64,7 +64,7 @@ class DistillationConfig(GenerationOptions, TokenOptions, trl.DistillationConfig
             check_range(self, name, least)
         own = self.generation_kwargs if isinstance(self.generation_kwargs, dict) else {}
         length = own.get("max_tokens" if self.use_vllm else "max_new_tokens", self.max_completion_length)
-        self.max_new_tokens, self.distill_temperature = length or _UNBOUNDED, self.temperature or 1.0
+        self.max_new_tokens, self.distill_temperature = length or UNBOUNDED, self.temperature or 1.0
         self._check_token_options()
         self._check_generation_options()
         check_choice(self, "loss_on", ("all_turns", "last_turn"))
@@ -110,7 +110,7 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
             args = DistillationConfig(f"{name.rpartition('/')[2]}-Distillation")
         args = upgraded(args, DistillationConfig, strict=True)
         args.settle()
-        take_from_trainer(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
+        args = with_trainers_own(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
         if not args.shuffle_dataset:
             args.train_sampling_strategy = "sequential"
         elif isinstance(train_dataset, IterableDataset):

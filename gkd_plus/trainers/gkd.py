@@ -18,7 +18,7 @@ from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOpt
 from ..setup.parts import Schedule, build_parts
 from ..setup.planning import make_plan
 from ..setup.refusals import refuse_for_vllm
-from ..setup.rollout_options import take_from_trainer
+from ..setup.rollout_options import with_trainers_own
 from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..types import WHOLE_LOGITS
 from .bridge import Bridge
@@ -79,7 +79,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         environment_factory: Callable | dict[str, Callable] | None = None,
     ) -> None:
         args = upgraded(args, GKDConfig, strict=True)
-        take_from_trainer(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
+        args = with_trainers_own(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
         args.remove_unused_columns = False
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
         data = (train_dataset, eval_dataset) if data_collator is None else ()
@@ -97,9 +97,9 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         refuse_for_vllm(
             args, plan.student.config, peft_config, self._overridden("generate_on_policy_outputs") is not None
         )
-        if plan.toolbox is not None and (data_collator or formatting_func):
+        if (plan.toolbox or args.align_tokenizers) and (data_collator or formatting_func):
             raise ValueError(
-                "Tools need each row's turns, which a `data_collator` or `formatting_func` hides. Drop it."
+                "Tools and `align_tokenizers` need the turns, which a `data_collator` or `formatting_func` hides."
             )
         if data_collator is None:
             train_dataset, eval_dataset = (

@@ -16,7 +16,7 @@ from ..data.trl_pipeline import prepared_for_sft
 from ..data.trl_rows import to_trl_format
 from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import adapter_config, load_student
-from ..setup.option_checks import option
+from ..setup.option_checks import option, refuse_unless_default
 from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, upgraded
 from ..setup.parts import build_parts
 from ..setup.plan import Plan
@@ -24,6 +24,7 @@ from ..setup.planning import make_plan
 from ..setup.teacher_plan import ModelSource, TeacherSource, listed_teachers
 from ..setup.teacher_refusals import refuse_by_options
 from ..setup.vision import any_images
+from ..setup.vision_options import VisionOptions
 from ..teachers.compatibility import describe
 from ..teachers.loading import loading_kwargs
 from .bridge import Bridge
@@ -86,6 +87,7 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         data = data_collator, train_dataset, eval_dataset
         if not listed_teachers(args, teacher_model):
             refuse_by_options(args, [], seq2seq=False)
+            refuse_unless_default(args, "a teacher, or a file of rows with images", *VisionOptions.__annotations__)
             super().__init__(model, args, *data, processing_class, *trl_args, **trl_kwargs)
             return
         _refuse_another_loss(args, trl_kwargs.get("compute_loss_func") or any(trl_args[:1]))

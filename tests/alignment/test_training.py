@@ -7,6 +7,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from trl.chat_template_utils import qwen3_chat_template
 
 from gkd_plus import GKDConfig, GKDTrainer
 from gkd_plus.cli.main import run
@@ -121,7 +122,7 @@ def test_logits_never_exceed_a_block_and_nothing_is_read(zoo, tmp_path, monkeypa
 
 
 def test_what_lies_beyond_the_teachers_length_is_counted_and_warned_of(zoo, tmp_path, caplog):
-    rows = [{"text": "red cat " * 20}]
+    rows = [{"messages": chat("a", "red cat " * 20)}]
     trainer = aligned(zoo, tmp_path, "student", student="other_family", data=rows, teacher_max_length=30)
     trainer.train()
     assert 0 < logged(trainer, "aligned_share")[0] < 0.8 and "get a signal from the teacher" in caplog.text
@@ -176,3 +177,17 @@ def test_golds_options_point_here(zoo, tmp_path):
     ):
         with pytest.raises((TypeError, ValueError), match="GOLDTrainer.*`align_tokenizers: true`"):
             attempt()
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_teacher_that_reasons_sees_what_its_template_would_write(zoo, tmp_path, thinks):
+    tiny.model().save_pretrained(tmp_path / "qwen")
+    (tokenizer := tiny.tokenizer(tiny.WORDS[:5], qwen3_chat_template)).save_pretrained(tmp_path / "qwen")
+    talks = [chat("a", "cat"), chat("a", "dog", "red", "cat"), chat("a", "<think>\nred\n</think>\n\ncat")][: 2 + thinks]
+    options = {"data": [{"messages": each} for each in talks], "chat_template_kwargs": {"enable_thinking": thinks}}
+    trainer = aligned(zoo, tmp_path, str(tmp_path / "qwen"), **options)
+    rows = trainer.row_reader()(list(trainer.train_dataset))
+    expected = [tokenizer.apply_chat_template(each, tokenize=False) for each in talks]
+    assert teachers_texts(trainer, rows) == expected
+    samples = [row.completed(row.last_answer, "student") for row in rows]
+    assert teachers_texts(trainer, samples) == [text.rstrip() for text in expected]

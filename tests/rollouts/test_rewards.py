@@ -1,5 +1,6 @@
 """Rewards and reuse."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ from datasets import Dataset
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from gkd_plus import GKDConfig, GKDTrainer
 from gkd_plus.cli.main import run
 from tests import tiny
 from tests.server import serving
@@ -178,8 +180,6 @@ def test_a_checkpoint_in_the_middle_of_a_rollout_resumes_exactly(zoo, tmp_path, 
 def test_a_stored_rollout_opens_and_a_missing_one_is_named(zoo, tmp_path, caplog):
     reusing(zoo, tmp_path).train()
     file, seen = tmp_path / "checkpoint-1/gkd_plus_rollout.json", []
-    if not STORED.exists():
-        shutil.copy(file, STORED)
     shutil.copy(STORED, file)
     resumed = reusing(zoo, tmp_path / "resumed")
     resumed._observe = lambda window: seen.append(sorted(row.input_ids for rows in window.batches for row in rows))
@@ -189,3 +189,17 @@ def test_a_stored_rollout_opens_and_a_missing_one_is_named(zoo, tmp_path, caplog
     file.unlink()
     reusing(zoo, tmp_path / "resumed").train(str(file.parent))
     assert "sampled again" in caplog.text
+
+
+def test_async_rewards_share_one_loop_and_leave_the_callers_config_alone(zoo, tmp_path):
+    async def judge(completion_ids):
+        loops.add(asyncio.get_running_loop())
+        return [len(ids) for ids in completion_ids]
+
+    async def in_a_notebook():
+        GKDTrainer(*models, args, train_dataset=ROWS, reward_funcs=judge).train()
+
+    loops, models = set(), (str(zoo / "student"), str(zoo / "teacher"))
+    args = GKDConfig(str(tmp_path), **tiny.SGD | GROUPS | {"max_steps": 2, "max_new_tokens": 3})
+    asyncio.run(in_a_notebook())
+    assert len(loops) == 1 and args.reward_funcs is None

@@ -128,3 +128,8 @@ def test_the_real_sampler_takes_part(models, tmp_path):
 def test_refusals(models, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         build(models, tmp_path, **options)
+
+
+def test_half_a_character_in_a_call_is_only_an_error_for_the_student(models, tmp_path):
+    (row,) = rollout(build(models, tmp_path, ROWS[:1], {"red": [call("\ud800"), "no"]}))
+    assert "Tool \\ud800 not found" in agent.tokenizer().decode(row.input_ids)

@@ -59,12 +59,21 @@ def test_template_arguments_reach_every_row(zoo, tmp_path):
     (tmp_path / "own.jinja").write_text("{{ mood }}" + tiny.CHATML)
     options = {"chat_template_kwargs": {"mood": "sings"}, "chat_template_path": str(tmp_path / "own.jinja")}
     rows = [ROWS[0] | {"chat_template_kwargs": each} for each in (None, {"mood": "runs"})]
-    trainer = build(gkd_plus, zoo, tmp_path, options | {"max_completion_length": None}, rows)
+    trainer = build(gkd_plus, zoo, tmp_path, options, rows)
     assert [text[:4] for text in tiny.tokenizer().batch_decode(list(trainer.train_dataset["prompt_ids"]))] == [
         "sing",
         "runs",
     ]
-    assert trainer.distillation_parts.sampling.room([5] * 10) == 246
+
+
+def test_an_unbounded_sample_takes_what_its_prompt_leaves(zoo, tmp_path):
+    rows, options = [{"prompt": tiny.chat("cat " * 180)}], {"max_completion_length": None, "align_tokenizers": True}
+    trainer = build(gkd_plus, zoo, tmp_path, options, rows)
+    (row,) = trainer.train_dataset
+    assert (
+        not row["cut_prompt"]
+        and trainer.distillation_parts.sampling.room(row["prompt_ids"]) + len(row["prompt_ids"]) == 256
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import datasets
+import numpy as np
 import pytest
 from PIL import Image
 
 from gkd_plus import GKDConfig
 from gkd_plus.data.collator import RowCollator
 from gkd_plus.data.prepare import is_prepared
+from gkd_plus.pictures import Picture
 from gkd_plus.setup.encoders import encoder_of, prepared_rows
 from gkd_plus.setup.planning import make_plan
 from tests import seeing, tiny
@@ -45,7 +47,8 @@ def test_every_spelling_gives_the_same_row(zoo, tmp_path):
     plain = {"question": "red cat", "answer": "dog"}
     (expected,) = read(zoo, [plain | {"image": IMAGE}])
     spellings = [
-        plain | {"Images": [str(path)]},
+        plain | {"Images": [path]},
+        {"messages": asking({"type": "image", "image": saved()}, TEXT)},
         plain | {"images": f'["{path}"]'},
         plain | {"image": {"bytes": saved(), "path": None}},
         plain | {"image": saved(IMAGE.convert("RGBA"))},
@@ -60,6 +63,7 @@ def test_every_spelling_gives_the_same_row(zoo, tmp_path):
         {"prompt": asking({"type": "image_url", "image_url": {"url": uri}}, TEXT)[:1], "completion": "dog"},
     ]
     found = [each for row in spellings for each in read(zoo, [row])]
+    found += read(zoo, [plain | {"image": each} for each in (IMAGE, str(path), saved())])
     found += read(zoo, [plain | {"photo": IMAGE}], dataset_columns={"image": "photo"})
     found += read(zoo, datasets.Dataset.from_list([plain | {"image": IMAGE}]).to_iterable_dataset())
     assert {(*row.input_ids, *row.labels, row.image_key) for row in found} == {
@@ -91,7 +95,8 @@ def test_images_of_several_turns_keep_their_order_and_only_text_is_cut(zoo):
         ({"image": 5}, {}, "not an image"),
         ({"image": saved(seeing.image(1, (90, 90)))}, {"max_image_pixels": 8000}, "90 by 90.*`max_image_pixels`"),
         ({"image": saved(), "question": "<image> <image>"}, {}, "1 images in its columns, but 2 placeholders"),
-        ({"question": "<image> cat"}, {}, "stands for an image that it lacks"),
+        ({"question": "<image> cat"}, {}, "0 images in its columns, but 1 placeholders"),
+        ({"answer": "<image> cat"}, {}, "stands for an image that it lacks"),
         ({"images": [saved()] * 9}, {"max_length": 60}, "there is room for"),
         ({"image": saved(), "question": None, "prompt": "cat"}, {}, "needs a row with turns"),
         ({"messages": chat([TEXT], [{"type": "image"}]), "image": saved()}, {}, "assistant's turn holds an image"),
@@ -127,3 +132,8 @@ def test_a_url_is_fetched_only_on_request(zoo, tmp_path, monkeypatch):
         assert read(zoo, rows, fetch_image_urls=True)[0].images[0].open().tobytes() == IMAGE.tobytes()
         assert asked == ["/a.png"]
         server.shutdown()
+
+
+def test_sixteen_bit_greys_keep_their_range():
+    greys = Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16))
+    assert np.asarray(Picture(saved(greys)).open())[0, :, 0].tolist() == [0, 128, 255]

@@ -222,3 +222,24 @@ def test_sft_without_a_teacher_reads_a_file_with_images(zoo, tmp_path):
 def test_refusals(zoo, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         tiny.gkd(zoo, tmp_path, **{"student": "idefics3", "teacher": "idefics3_teacher", "data": ROWS} | options)
+
+
+@pytest.mark.parametrize("kind", seeing.KINDS)
+def test_a_fully_trained_student_resumes_and_keeps_its_own_template(zoo, tmp_path, kind):
+    (tmp_path / "own.jinja").write_text("sings" + seeing.processor(kind, 0).chat_template)
+    options = {
+        "max_steps": 2,
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "chat_template_path": str(tmp_path / "own.jinja"),
+    }
+    whole, resumed = (tiny.gkd(zoo, tmp_path / name, kind, f"{kind}_teacher", ROWS, **options) for name in "ab")
+    expected = trained(whole)
+    assert_close(trained(resumed, resume_from_checkpoint=str(tmp_path / "a/checkpoint-1")), expected, rtol=0, atol=0)
+    assert AutoProcessor.from_pretrained(tmp_path / "a/checkpoint-1").chat_template.startswith("sings")
+
+
+def test_a_run_that_was_set_up_for_text_refuses_an_image(zoo, tmp_path):
+    with pytest.raises(ValueError, match="row 0.*set up for text"):
+        tiny.gkd(zoo, tmp_path, "gemma3", "gemma3_teacher").evaluate(ROWS)
+    assert tiny.gkd(zoo, tmp_path, "gemma3", "gemma3_teacher", seeing.rows([0, 0])).evaluate(ROWS)["eval_loss"] > 0
