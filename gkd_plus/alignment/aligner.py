@@ -1,7 +1,7 @@
 """Turns the links between a student's and a teacher's tokens into the chunks that the loss compares."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from .translation import Link, Translator, Voice
 from .vocabulary import prefix_range
 
 _LONGEST_PATH = 32  # Of a longer chunk, only the first position is compared.
+_REMEMBERED_PAIRS = 20_000  # Of last tokens.
 
 
 class Aligner:
     """The second of its `maps`, if there is one, is for the start of a turn, where one model writes a space."""
 
-    splits, rules_out = True, True
+    splits, rules_out = True, True  # Steps 4 and 5 in docs/tokenizers.md. A benchmark measures what each adds.
 
     def __init__(self, student: Voice, teacher: Voice) -> None:
         self.to_teacher, self.to_student = Translator(student, teacher), Translator(teacher, student)
@@ -28,7 +29,7 @@ class Aligner:
             self.maps.append(shared_cells(self.sides, self.to_teacher.spaces))
         self.cells = 1 + max(int(table.max()) for each in self.maps for table in each.of_token)
         self._texts = list(self.maps[0].of_shared_text)
-        self._ruled_out = cache(self._find_ruled_out)
+        self._ruled_out = lru_cache(_REMEMBERED_PAIRS)(self._find_ruled_out)
 
     def tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """For a `Pooling`."""

@@ -52,21 +52,22 @@ def plain_masses(side, space, shared, ids, probs, splits):
     return masses
 
 
-def plain_loss(aligner, answers, logits, links, name, heat):
-    total = 0
-    for link in links:
+def plain_loss(aligner, answers, logits, links, chunks, name, heat):
+    total, in_order = 0, list(aligner.maps[0].of_shared_text)
+    for link, chunk in zip(links, chunks, strict=True):
         spaces = aligner.to_teacher.spaces if link.opens else (b"", b"")
         sides = list(zip(aligner.sides, spaces, strict=True))
         texts = [{p[len(space) :] for p in side.pieces if p.startswith(space)} for side, space in sides]
         shared = (texts[0] & texts[1] - {b""}) | {"<s>"}
         text = aligner.sides[0].text(answers[0][link.source.start : link.source.stop])[len(spaces[0]) :]
+        out = set() if chunk.ruled_out is None else {in_order[cell] for cell in chunk.ruled_out}
+        home = next((text[:n] for n in range(len(text), 0, -1) if text[:n] in shared), None)
+        splits = text and text not in shared and home not in out
         masses = [
-            plain_masses(
-                *side, shared, ids[at.start : at.stop], (x[at] / heat).softmax(-1), text and text not in shared
-            )
+            plain_masses(*side, shared, ids[at.start : at.stop], (x[at] / heat).softmax(-1), splits)
             for side, ids, x, at in zip(sides, answers, logits, link, strict=False)
         ]
-        names = [each for each in masses[0] if each in masses[1]]
+        names = [each for each in masses[0] if each in masses[1] and each not in out]
         q, p = (torch.stack([each[name] for name in names]).log() for each in masses)
         total = total + reference.divergences(q, p, name) * heat**2
     return total
@@ -79,17 +80,19 @@ def test_value_and_gradient_are_the_plain_ones(student, teacher, heat, name, mon
     monkeypatch.setattr(single_pass, "_CPU_BLOCK_BYTES", 5 * 16 * tiny.VOCAB)
     torch.manual_seed(0)
     aligner, source = Aligner(VOICES[student], VOICES[teacher]), VOICES[student]
-    aligner.rules_out = False
     ids = source.vocabulary.cut(source.space + "sleeps 2024 中文 the  river".encode()) + [source.stop]
     targets, translation, theirs = pooled(
         aligner, ids, lambda own: 3 * torch.randn(len(own), aligner.sides[1].width, dtype=torch.float64)
     )
     assert sum(bool(chunk.split) for chunk in targets.pooling.chunks) > 1
+    assert any(chunk.ruled_out is not None for chunk in targets.pooling.chunks)
     hidden, head = (torch.randn(n, 8, dtype=torch.float64, requires_grad=True) for n in (len(ids), targets.vocab))
     ce = torch.tensor(ids), torch.full((len(ids),), 0.3, dtype=torch.float64)
     total, _ = single_pass_loss(Projection(hidden, head), targets, Divergence(name, temperature=heat), 0.7, *ce)
     logits = hidden @ head.T
-    expected = 0.7 * plain_loss(aligner, (ids, translation.ids), (logits, theirs), translation.links, name, heat)
+    expected = 0.7 * plain_loss(
+        aligner, (ids, translation.ids), (logits, theirs), translation.links, targets.pooling.chunks, name, heat
+    )
     expected += 0.3 * torch.nn.functional.cross_entropy(logits, ce[0], reduction="sum")
     assert_close(total, expected)
     assert_close(torch.autograd.grad(total, [hidden, head]), torch.autograd.grad(expected, [hidden, head]))
@@ -123,10 +126,8 @@ WORDS = "sleeps sings red river runs 2024 2025 中文".split()
 
 
 @pytest.mark.parametrize(("student", "teacher"), [("bytes", "pieces"), ("pieces", "bytes"), ("bytes", "other bytes")])
-@pytest.mark.parametrize("rules_out", [False, True])
-def test_two_models_of_one_distribution_over_text_agree(student, teacher, rules_out):
+def test_two_models_of_one_distribution_over_text_agree(student, teacher):
     aligner, texts = Aligner(VOICES[student], VOICES[teacher]), distribution(0)
-    aligner.rules_out = rules_out
     written, ours = model_of(texts, VOICES[student])
 
     def loss(theirs):
@@ -137,8 +138,7 @@ def test_two_models_of_one_distribution_over_text_agree(student, teacher, rules_
         return sum(texts[text] * value.item() for text, value in each.items())
 
     same, other = (loss(model_of(each, VOICES[teacher])[1]) for each in (texts, distribution(1)))
-    print("LOSSES", same, other)
-    assert same < 0.02 and other > 0.2
+    assert same < 1e-9 and other > 0.2
 
 
 def test_the_general_path_is_ordinary_kd_where_the_vocabularies_all_but_agree():
