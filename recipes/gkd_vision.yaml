@@ -7,9 +7,13 @@ dataset_name: runs/shapes/train.jsonl
 eval_dataset_name: runs/shapes/test.jsonl
 output_dir: runs/gkd_vision
 
-# These simple pictures need few tokens. Each model has settings of its own.
-processor_kwargs: {do_image_splitting: false, max_image_size: {longest_edge: 128}, image_seq_len: 4}
-teacher_processor_kwargs: {do_image_splitting: false, max_image_size: {longest_edge: 192}, image_seq_len: 9}
+# A quarter of SmolVLM's usual pixels, which suits a CPU. On a GPU, keep only `do_image_splitting`, and both models see better.
+processor_kwargs: &small
+  do_image_splitting: false
+  size: {longest_edge: 256}
+  max_image_size: {longest_edge: 256}
+  image_seq_len: 16
+teacher_processor_kwargs: *small
 dtype: float32
 teacher_model_init_kwargs: {dtype: float32}
 
@@ -22,7 +26,7 @@ max_new_tokens: 6
 use_peft: true
 lora_target_modules: all-linear
 learning_rate: 1.0e-3
-max_steps: 32
+max_steps: 24
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 2
 activation_checkpointing: false

@@ -17,22 +17,26 @@ MAIN_OPTIONS = {
         ("model_name_or_path", _ALL, "the student: a hub id or a folder"),
         ("teacher_model_name_or_path", _ALL, "the teacher"),
         ("teacher_model_server_url", _CAUSAL, "the vLLM or SGLang server that runs it, if the job should not"),
-        ("align_tokenizers", "gkd distillation", "allow a teacher with another tokenizer"),
+        ("align_tokenizers", "distillation", "allow a teacher with another tokenizer"),
         ("dataset_name", _ALL, "a JSONL, JSON, CSV or Parquet file, a folder or a hub id"),
         ("dataset_columns", _ALL, 'your own column names, such as \'{"question": "query"}\''),
         ("max_length", f"{_CAUSAL} embedding", "the most tokens in a row"),
         ("output_dir", _ALL, "where the run is saved"),
     ],
     "What is learned": [
-        ("lmbda", _SAMPLING, "the share of training on the student's own samples. 1 needs no answers"),
-        ("seq_kd", _SAMPLING, "train the rest on the teacher's samples, not on the data's answers"),
+        ("lmbda", "gkd seq2seq", "the share of training on the student's own samples. 1 needs no answers"),
+        ("seq_kd", "gkd seq2seq", "train the rest on the teacher's samples, not on the data's answers"),
         ("beta", _ALL, "0 is forward KL, 1 is reverse KL, and between them is JSD"),
         ("ce_weight", _ALL, "the weight of cross-entropy beside the divergence"),
         ("max_new_tokens", "gkd sft seq2seq", "the most tokens in a sample"),
         ("max_completion_length", "distillation", "the most tokens in a sample"),
         ("temperature", _SAMPLING, "of sampling"),
         ("teacher_system_prompt", _SAMPLING, "a prompt that only the teacher sees"),
-        ("reward_funcs", _SAMPLING, "with --num_generations, rewards beside the teacher, given like --eval_metrics"),
+        (
+            "reward_funcs",
+            "distillation",
+            "with --num_generations, rewards beside the teacher, given like --eval_metrics",
+        ),
         ("packing", "sft", "join short rows into long ones"),
     ],
     "Training": [
@@ -89,12 +93,15 @@ _OF_SEQ2SEQ = ("max_target_length", "encoder_hidden_layer_map", "predict_with_ge
 _DECLARED_IN = {
     "transformers": "training_args.py training_args_seq2seq.py",
     "trl": "trainer/base_config.py trainer/sft_config.py trainer/model_config.py experimental/gkd/gkd_config.py "
-    "trainer/distillation_config.py scripts/utils.py",
+    "scripts/utils.py",
     "gkd_plus": "setup/options.py setup/teacher_options.py setup/rollout_options.py setup/vision_options.py "
-    "cli/arguments.py trainers/gkd.py trainers/distillation.py trainers/sft.py trainers/seq2seq.py "
+    "cli/arguments.py trainers/gkd.py trainers/sft.py trainers/seq2seq.py "
     "trainers/embedding.py",
 }
-_FOR_EMBEDDINGS = {"sentence_transformers": "base/training_args.py sentence_transformer/training_args.py"}
+_ONLY_FOR = {
+    "embedding": {"sentence_transformers": "base/training_args.py sentence_transformer/training_args.py"},
+    "distillation": {"trl": "trainer/distillation_config.py", "gkd_plus": "trainers/distillation.py"},
+}
 
 
 def job_help(job: str, purpose: str) -> str:
@@ -126,7 +133,7 @@ def unknown_option(name: str, known: Collection[str]) -> str:
 def declared_options(job: str) -> set[str] | None:
     """At least every option of the job, read from the classes' source. None if a library has moved its files."""
     names = set()
-    for package, files in (_DECLARED_IN | (_FOR_EMBEDDINGS if job == "embedding" else {})).items():
+    for package, files in [*_DECLARED_IN.items(), *_ONLY_FOR.get(job, {}).items()]:
         spec = find_spec(package)
         for file in files.split():
             if spec is None or spec.origin is None or not (path := Path(spec.origin).parent / file).is_file():

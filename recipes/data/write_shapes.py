@@ -30,7 +30,7 @@ def picture(rng: random.Random, colour: str, shape: str) -> Image.Image:
 
 def write(folder: Path) -> None:
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
-    for split, count in {"train": 256, "validation": 50, "test": 100}.items():
+    for split, count in {"train": 192, "test": 50}.items():
         rng, lines = random.Random(split), []
         for number in range(count):
             facts, name = {"colour": rng.choice(COLOURS), "shape": rng.choice(SHAPES)}, f"pictures/{split}-{number}.png"

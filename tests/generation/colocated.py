@@ -41,7 +41,7 @@ def main(folder):
     trainer = tiny.gkd(folder, folder, trainer={"peft_config": lora}, model_init_kwargs={"dtype": "auto"}, **options)
 
     def draw(prompts=PROMPTS, seed=0, **settings):
-        trainer.generation_config.update(**{"do_sample": True, "top_k": 0, "top_p": 1.0} | settings)
+        trainer.generation_config.update(**{"do_sample": True, "top_k": 0, "top_p": 1.0, "min_p": None} | settings)
         return trainer.distillation_step.rollout.student.completions(
             [Row([], [], p) for p in prompts], trainer.distillation_parts.sampling, seed
         )
@@ -53,6 +53,7 @@ def main(folder):
     assert shortfall(model, PROMPTS, draw(do_sample=False)) < rounding < shortfall(model, PROMPTS, untrained)
     assert shortfall(model, PROMPTS, draw(top_k=2), top=2) < rounding < shortfall(model, PROMPTS, draw(), top=2)
     assert shortfall(model, PROMPTS, draw(top_p=0.001)) < rounding
+    assert shortfall(model, PROMPTS, draw(min_p=0.999)) < rounding
     same = PROMPTS[:1] * 4
     assert draw(same, seed=1) == draw(same, seed=1) != draw(same, seed=100)
     assert len(set(map(tuple, draw(same)))) > 1

@@ -161,8 +161,8 @@ def test_another_trainers_options_are_refused_by_name(zoo, tmp_path, caplog):
         args = config(str(tmp_path), **tiny.SGD, **options)
         return GKDTrainer(str(zoo / "student"), str(zoo / "teacher"), args, train_dataset=chats(8))
 
-    with pytest.raises(ValueError, match=r"\['top_k', 'use_uld_loss'\] of GOLDConfig"):
-        build(GOLDConfig, use_uld_loss=True, top_k=5)
+    with pytest.raises(ValueError, match=r"\['use_uld_loss', 'log_completions_steps'\] of GOLDConfig"):
+        build(GOLDConfig, use_uld_loss=True, log_completions_steps=5)
     assert build(Mine, flavour="mint").args.flavour == "mint" and "no effect" not in caplog.text
     build(GOLDConfig)
     assert "'max_completion_length'" in caplog.text
