@@ -4,7 +4,14 @@ from functools import partial
 from pathlib import Path
 
 from peft import PeftConfig
-from transformers import AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel, set_seed
+from transformers import (
+    MODEL_MAPPING,
+    AutoModelForSeq2SeqLM,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    set_seed,
+)
 
 from .._compat import create_model_from_path, keep_quantized_layout
 from ..distributed import note, world_size
@@ -33,9 +40,16 @@ def load_student(
         kwargs.setdefault("device_map", None)
     if uses_zero3(plan.args):  # transformers refuses a map here, and puts a quantized model on this rank's GPU anyway.
         kwargs["device_map"] = None
+        _import_inner_models(plan.student.config)
     architecture = AutoModelForSeq2SeqLM if plan.student.config.is_encoder_decoder else None
     load, adapter = partial(create_model_from_path, architecture=architecture), find_adapter(name, kwargs)
     return adapter.load(load, trainable=True) if adapter else load(name, **kwargs)
+
+
+def _import_inner_models(config: PreTrainedConfig) -> None:
+    """ZeRO-3 undoes the decorators of a class that is first imported while it builds a model. Teachers need them."""
+    for name in config.sub_configs:
+        MODEL_MAPPING.get(type(getattr(config, name, None)), None)
 
 
 def adapter_config(plan: Plan, student: PreTrainedModel, config: PeftConfig | None) -> PeftConfig | None:

@@ -7,7 +7,7 @@ from tests.ranks.setting import outcome
 def _with_images(at, kind, **options):
     """In order, so that one rank's micro-batch has images where the other's has none."""
     options |= {"lmbda": 0.5, "temperature": 0.0, "teacher_sharding": "shard", "gradient_accumulation_steps": 2}
-    options |= {"train_sampling_strategy": "sequential", "learning_rate": 0.02}
+    options |= {"train_sampling_strategy": "sequential"}
     options["trainer"] = options.get("trainer", {}) | {"eval_dataset": seeing.rows([0, 0, 1])}
     return outcome(at.gkd(kind, f"{kind}_teacher", seeing.rows([1, 2, 0, 0, 0, 1, 0, 0, 1]), **options))
 
