@@ -30,10 +30,11 @@ ANSWERS = Path("runs/two_tokenizers/answers.json")
 MIXED = {"lmbda": 0.5, "beta": 0.0}
 GOLD = {"use_uld_loss": True, "uld_use_hybrid_loss": True, "teacher_tokenizer_name_or_path": TEACHER}
 GOLD |= {"uld_token_merge_strategy": "bayesian", "uld_crossentropy_weight": 1.0}  # The best of three on validation.
+# 4 and 5 are the last two steps of the loss in docs/tokenizers.md: a cell for a chunk's own text, and ruled-out cells.
 METHODS: dict[str, dict[str, Any]] = {
     "aligned": MIXED,
-    "aligned-without-5-6": MIXED | {"splits": False, "rules_out": False},
-    "aligned-without-6": MIXED | {"rules_out": False},
+    "aligned-without-4-5": MIXED | {"splits": False, "rules_out": False},
+    "aligned-without-5": MIXED | {"rules_out": False},
     "fine-tuning": {},
     "gold": MIXED | GOLD,
 }
@@ -123,7 +124,7 @@ if __name__ == "__main__":
     scoring.add_argument("--set", nargs="+", default=[], metavar="OPTION=VALUE", help="options to try instead")
     scoring.add_argument("--points", type=int, default=1, help="how many times the student is scored")
     timing.add_argument("data", type=Path, help="JSONL with `question` and `answer`, such as GSM8K")
-    for name, default in {"batch": 4, "new_tokens": 64, "steps": 3, "repeats": 1}.items():
+    for name, default in {"batch": 4, "new_tokens": 64, "steps": 2, "repeats": 1}.items():
         timing.add_argument(f"--{name}", type=int, default=default)
     timing.add_argument("--case", help=argparse.SUPPRESS)
     timing.set_defaults(accumulation=1)

@@ -27,6 +27,7 @@ def prepare(folder: Path, side: int) -> None:
     runpy.run_path(str(SHAPES))["write"](folder)
     settings = {
         "do_image_splitting": False,
+        "size": {"longest_edge": side},
         "max_image_size": {"longest_edge": side},
         "image_seq_len": (side // 64) ** 2,
     }
@@ -65,7 +66,7 @@ def run_case(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"side": 256, "batch": 8, "new_tokens": 32, "steps": 3, "repeats": 1}.items():
+    for option, default in {"side": 256, "batch": 4, "new_tokens": 32, "steps": 2, "repeats": 1}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)

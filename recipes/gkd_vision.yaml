@@ -1,13 +1,13 @@
-# Distils a vision-language model into a copy with 22 of its 30 text layers. First:
+# Distils a vision-language model into a copy with half its text layers. First:
 #   python recipes/data/write_shapes.py runs/shapes
-#   gkd-plus shrink HuggingFaceTB/SmolVLM-256M-Instruct runs/small_smolvlm --layers $(seq -s, 0 19),28,29
-model_name_or_path: runs/small_smolvlm
+#   gkd-plus shrink HuggingFaceTB/SmolVLM-256M-Instruct runs/half_smolvlm --layers 15
+model_name_or_path: runs/half_smolvlm
 teacher_model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
 dataset_name: runs/shapes/train.jsonl
 eval_dataset_name: runs/shapes/test.jsonl
 output_dir: runs/gkd_vision
 
-# A quarter of SmolVLM's usual pixels, which suits a CPU. On a GPU, keep only `do_image_splitting`, and both models see better.
+# A quarter of SmolVLM's usual pixels, which suits a CPU. On a GPU, keep only `do_image_splitting`, and raise `max_steps`.
 processor_kwargs: &small
   do_image_splitting: false
   size: {longest_edge: 256}
@@ -26,7 +26,7 @@ max_new_tokens: 6
 use_peft: true
 lora_target_modules: all-linear
 learning_rate: 1.0e-3
-max_steps: 20
+max_steps: 24
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 2
 activation_checkpointing: false
