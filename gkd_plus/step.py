@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .data.grouping import regrouped
 from .distributed import summed, together, world_size
 from .models.scoring import Scorer
+from .rollouts.order import real_rows
 from .stopwatch import Stopwatch
 from .tally import Tally
 from .types import LOGITS, Layout, Rollout, Row, Scores, Teacher, Term, count_targets
@@ -55,7 +56,7 @@ class Step:
         """Everything that needs the other ranks happens here, before the first micro-batch."""
         with self.stopwatch.timing("generate"):
             batches = regrouped(self.rollout.rows(batches, step))
-        rows = [row for batch in batches for row in batch if row.source != "filler"]
+        rows = real_rows(batches)
         with together():
             self.teacher.expect(rows if self._needs() else [])
         for source in ("student", "teacher", "dataset"):

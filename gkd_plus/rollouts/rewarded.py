@@ -48,13 +48,15 @@ class RewardedRollout:
         return totals
 
     def _advantages(self, rewards: list[float | None]) -> list[float]:
-        advantages = []
+        advantages, of_batch = [], _spread(_given(rewards))
         for start in range(0, len(rewards), self.group):
             group = rewards[start : start + self.group]
-            if given := _given(group):
-                self.log("reward_std", _spread(given), 1)
-                self.log("frac_reward_zero_std", not _spread(given), 1)
-            spread = _spread(given if self.scale == "group" else _given(rewards)) + _LEAST_SPREAD
+            given = _given(group)
+            of_group = _spread(given)
+            if given:
+                self.log("reward_std", of_group, 1)
+                self.log("frac_reward_zero_std", not of_group, 1)
+            spread = (of_group if self.scale == "group" else of_batch) + _LEAST_SPREAD
             divisor = 1.0 if self.scale == "none" else spread
             advantages += [0.0 if x is None else (x - statistics.fmean(given)) / divisor for x in group]
         return advantages

@@ -73,8 +73,7 @@ def _schema(tool: Tool) -> Message:
     try:
         return get_json_schema(tool)
     except Exception as error:
-        name = getattr(tool, "__name__", tool)
-        raise ValueError(f"The tool `{name}` needs type hints and a Google-style docstring: {error}") from None
+        raise ValueError(f"The tool `{tool.__name__}` needs type hints and a Google-style docstring: {error}") from None
 
 
 def called(tools: Mapping[str, Tool], call: Message) -> tuple[Message, bool]:

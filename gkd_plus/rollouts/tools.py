@@ -47,7 +47,7 @@ class ToolUse:
     toolbox: Toolbox
     encoder: Encoder
     most_rounds: int | None
-    log: Log = lambda name, total, count: None
+    log: Log
     environments: list[Any] = field(default_factory=list)  # Of the latest rows, for reward functions.
 
     def answered(self, writer: Writer, rows: Sequence[Row], sampling: Sampling, seed: int) -> list[Row]:
