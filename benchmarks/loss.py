@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import torch
 from harness import CUDA, DEVICE, check_agreement, measured, medians, report, save
+from limit import best_rate
 from torch import Tensor
 
 CASES = ["products", "gkd_plus", "gkd_plus_10x", "liger", "trl_gkd", "trl_chunked"]
+STUDENT, TEACHER = 896, 1536  # Widths.
 
 
 def loss_function(case: str, chunk: int) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
@@ -30,18 +32,12 @@ def loss_function(case: str, chunk: int) -> Callable[[Tensor, Tensor, Tensor, Te
 
 
 def run_case(args: argparse.Namespace) -> None:
+    if args.case == "products":  # Both heads' logits, and the gradient of the student's hidden states.
+        return report({"seconds": 2 * args.tokens * args.vocab * (STUDENT + TEACHER + STUDENT) / best_rate()})
     torch.manual_seed(0)
     dtype = torch.bfloat16 if CUDA else torch.float32
-    shapes = [(args.tokens, 896), (args.vocab, 896), (args.tokens, 1536), (args.vocab, 1536)]
+    shapes = [(args.tokens, STUDENT), (args.vocab, STUDENT), (args.tokens, TEACHER), (args.vocab, TEACHER)]
     h, w, th, tw = (torch.randn(shape, device=DEVICE).mul_(shape[1] ** -0.25).to(dtype) for shape in shapes)
-    if args.case == "products":  # The floor: all tokens at once, into memory that is already mapped.
-        out = h.new_zeros(args.tokens, args.vocab)
-        torch.mm(h[:256], w.T, out=out[:256])
-        with measured() as result:
-            torch.mm(th, tw.T, out=out)
-            torch.mm(h, w.T, out=out) @ w
-        return report(result)
-
     function = loss_function(args.case, args.liger_chunk)
     warm = args.tokens if CUDA else 2 * args.liger_chunk if args.case == "liger" else 8  # Compilation is not timed.
     function(h[:warm].clone().requires_grad_(), w, th[:warm], tw).backward()

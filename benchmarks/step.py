@@ -16,8 +16,18 @@ from typing import Any
 import shapes
 import torch
 from harness import CUDA, DEVICE, check_agreement, measured, medians, one_gpu, report, save
+from limit import best_rate, step_operations
 
-CASES = ["trl_gkd_off", "gkd_plus_off", "gkd_plus_cache", "trl_gkd_on", "trl_distillation_on", "gkd_plus_on"]
+CASES = [
+    "trl_gkd_off",
+    "products_off",
+    "gkd_plus_off",
+    "gkd_plus_cache",
+    "trl_gkd_on",
+    "trl_distillation_on",
+    "gkd_plus_on",
+]
+CASES += [] if CUDA else ["gkd_plus_blas_off", "gkd_plus_blas_on"]  # With the matrix products of TRL, and no oneDNN.
 DTYPE = "bfloat16" if CUDA else "float32"
 
 
@@ -51,6 +61,7 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
     config |= {"per_device_train_batch_size": args.batch, "gradient_accumulation_steps": args.accumulation}
     config |= {"max_steps": args.steps, "save_strategy": "no", "logging_steps": 1, "beta": 0.5, "temperature": 1.0}
     config |= {"model_init_kwargs": {"dtype": DTYPE}, "teacher_model_init_kwargs": {"dtype": DTYPE}}
+    config |= json.loads(args.options)
     data = rows(args)
     if args.case == "trl_distillation_on":
         from trl import DistillationConfig as Config
@@ -78,7 +89,11 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
 
 
 def run_case(args: argparse.Namespace, folder: str) -> None:
-    time_steps(build_trainer(args, folder), args.steps)
+    trainer = build_trainer(args, folder)
+    if args.case == "products_off":
+        return report({"seconds": step_operations(trainer) / args.steps / best_rate()})
+    torch.backends.mkldnn.enabled = "blas" not in args.case
+    time_steps(trainer, args.steps)
 
 
 def time_steps(trainer: Any, steps: int) -> None:
@@ -108,8 +123,9 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         peers = [r for name, r in results.items() if name.startswith("trl") and name.endswith("_on") == on_policy]
         gkd = results.get("trl_gkd_on" if on_policy else "trl_gkd_off")
         speed = f"{min(peer['seconds'] for peer in peers) / result['seconds']:.1f}" if peers else ""
-        share = f"{result['peak_mib'] / gkd['peak_mib']:.2f}" if gkd else ""
-        lines.append(f"| {case} | {result['seconds']:.2f} | {speed} | {result['peak_mib']:,.0f} | {share} |")
+        share = f"{result['peak_mib'] / gkd['peak_mib']:.2f}" if gkd and "peak_mib" in result else ""
+        peak = f"{result['peak_mib']:,.0f}" if "peak_mib" in result else ""
+        lines.append(f"| {case} | {result['seconds']:.2f} | {speed} | {peak} | {share} |")
     return "\n".join(lines)
 
 
@@ -130,7 +146,9 @@ def compare(args: argparse.Namespace, folder: str) -> None:
     print(table(results))
     # On-policy, each trainer draws its own samples, so its loss can only be close.
     for on_policy, tolerance in ((False, 5e-2 if CUDA else 1e-4), (True, 0.25)):
-        if losses := {case: r["loss"] for case, r in results.items() if case.endswith("_on") == on_policy}:
+        if losses := {
+            case: r["loss"] for case, r in results.items() if "loss" in r and case.endswith("_on") == on_policy
+        }:
             check_agreement(losses, tolerance)
 
 
@@ -142,6 +160,7 @@ def arguments() -> argparse.Namespace:
         parser.add_argument(name)
     for name, default in {"batch": 4, "accumulation": 4, "new_tokens": 128, "steps": 3, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--options", default="{}", help="more options for every trainer, as JSON")
     parser.add_argument("--cases", nargs="+", default=CASES, choices=CASES)
     for name in ("--case", "--cache"):
         parser.add_argument(name, help=argparse.SUPPRESS)

@@ -134,9 +134,20 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def has_onednn_linear() -> bool:
-    operators = ("_reorder_linear_weight", "_linear_pointwise")
-    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in operators)
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether somebody has replaced this one module's `forward`, as accelerate does to fetch offloaded weights."""
+    return "forward" in vars(module)
+
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
+    hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise")
+)
+
+
+def suits_onednn(factor: Tensor) -> bool:
+    """Subclasses, such as quantized or sharded weights, have products of their own."""
+    plain = type(factor) in (Tensor, nn.Parameter) and factor.is_cpu and factor.dtype == torch.float32
+    return plain and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and factor.numel() > 0
 
 
 def onednn_weight(weight: Tensor, rows: int) -> Tensor:

@@ -38,6 +38,7 @@ class Step:
     terms: list[Term]
     tally: Tally = field(default_factory=Tally)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    rows_are_final: bool = True  # False if `loss` may be given other rows than those that `prepare` returned.
 
     def train(self, model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[list[Row]], step: int) -> None:
         """A whole step, counted from 0. `Trainer` makes the same calls, through the bridge."""
@@ -59,6 +60,9 @@ class Step:
         rows = real_rows(batches)
         with together():
             self.teacher.expect(rows if self._needs() else [])
+        if self.rows_are_final and len(batches) > 1 and torch.is_grad_enabled():
+            with self.stopwatch.timing("teacher"):
+                self.teacher.score_ahead(self._needs(), len(batches))
         for source in ("student", "teacher", "dataset"):
             self.tally.add(f"share/{source}", sum(row.source == source for row in rows), len(rows))
         self.tally.add("completion_length", count_targets(rows), len(rows))

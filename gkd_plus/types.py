@@ -206,6 +206,10 @@ class Teacher(Protocol):
         """Told a step's rows before any is scored. An error here ends every rank. It must make no collective call."""
         return None
 
+    def score_ahead(self, needs: frozenset[str], batches: int) -> None:
+        """Follows `expect` when just those rows will be scored, in so many `batches`. It may call the other ranks."""
+        return None
+
     def after_update(self, student: nn.Module) -> None:
         return None
 

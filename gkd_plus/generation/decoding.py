@@ -6,6 +6,7 @@ cache, has no encoder-decoder support and cannot keep sharded ranks in step.
 
 import inspect
 import math
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 
 import torch
@@ -15,6 +16,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..data.padding import padded_with_mask
+from ..models.row_attention import has_row_attention, row_attention_inputs
 from ..models.tying import without_peft
 from .sight import NO_SIGHT, Sight
 
@@ -70,8 +72,21 @@ class _RoomyLayer(DynamicLayer):
         self.values: Tensor = self.room[1][:, :, :needed]
         return self.keys, self.values
 
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if not self.room:
+            return super().batch_select_indices(indices)
+        self.room, used = [x.index_select(0, indices.to(x.device)) for x in self.room], self.keys.shape[2]
+        self.keys, self.values = (x[:, :, :used] for x in self.room)
+
+
+def _shared_length(prompts: list[list[int]]) -> int:
+    return len(commonprefix([prompt[:-1] for prompt in prompts])) if len(prompts) > 1 else 0  # type: ignore[type-var]
+
 
 class CausalDecoding:
+    mask: Tensor  # `[rows, cached tokens]`
+    positions: Tensor  # `[rows, any]`. The last column is that of each row's latest token.
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -82,9 +97,42 @@ class CausalDecoding:
     ) -> None:
         self.model, self.cache = model, None
         self.extra = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
+        self.by_rows = has_row_attention(model) and not sight
+        if self.by_rows:
+            self.logits = self._read_end_to_end(prompts, device)
+        else:
+            self.logits = self._read_padded(prompts, device, share_prefix, sight)
+        layers = self.cache.layers  # type: ignore[union-attr]
+        layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
+
+    def _read_end_to_end(self, prompts: list[list[int]], device: torch.device) -> Tensor:
+        """One call with no padding, after which the cache is laid out by rows."""
+        shared = _shared_length(prompts)
+        lengths = [len(prompt) - shared for prompt in prompts]
+        ends = list(accumulate(lengths, initial=shared))
+        ids = prompts[0][:shared] + [token for prompt in prompts for token in prompt[shared:]]
+        positions = [*range(shared), *(i for prompt in prompts for i in range(shared, len(prompt)))]
+        outputs = self.model(
+            input_ids=torch.tensor([ids], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(ends[1:]) - 1,
+            use_cache=True,
+            **row_attention_inputs(shared, lengths),
+        )
+        each_rows = [[*range(shared), *range(start, end)] for start, end in pairwise(ends)]
+        places, self.mask = (x.to(device) for x in padded_with_mask(each_rows, 0, left=True))
+        self.cache, self.positions = outputs.cache, self.mask.sum(1, keepdim=True) - 1
+        for layer in outputs.cache.layers:
+            layer.keys, layer.values = (
+                x[0][:, places.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values)
+            )
+        return outputs.logits[0]
+
+    def _read_padded(self, prompts: list[list[int]], device: torch.device, share_prefix: bool, sight: Sight) -> Tensor:
+        model = self.model
         # Padding then lies between the prefix and the rest, which would use up a sliding window.
         share_prefix &= _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size") and not sight
-        shared = len(commonprefix([prompt[:-1] for prompt in prompts])) if share_prefix and len(prompts) > 1 else 0  # type: ignore[type-var]
+        shared = _shared_length(prompts) if share_prefix else 0
         if shared:
             self.cache = model(
                 input_ids=torch.tensor([prompts[0][:shared]], device=device), use_cache=True, **self.extra
@@ -97,13 +145,12 @@ class CausalDecoding:
         if images and hasattr(core := without_peft(model).base_model, "get_rope_index"):
             # An image's tokens lie on a grid, so the text after it goes on from a lower position.
             self.positions = core.get_rope_index(ids, attention_mask=self.mask, **images)[0]
-        self.logits = self._forward(ids, **images)
+        logits = self._forward(ids, self.mask, **images)
         self.positions = self.positions[0] if self.positions.dim() == 3 else self.positions
-        layers = self.cache.layers  # type: ignore[union-attr]
-        layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
+        return logits
 
-    def _forward(self, ids: Tensor, **images: Tensor) -> Tensor:
-        inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": self.positions, **images}
+    def _forward(self, ids: Tensor, mask: Tensor, **images: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": self.positions, **images}
         outputs = self.model(**inputs, cache=self.cache, use_cache=True, **self.extra)
         self.cache = outputs.cache
         return outputs.logits[:, -1]
@@ -116,7 +163,8 @@ class CausalDecoding:
         """An `idle` step only keeps this rank in step with the others, and must not run out of positions."""
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         self.positions = self.positions[:, -1:] + (not idle)
-        self.logits = self._forward(tokens[:, None])
+        # Given a mask of two dimensions, transformers waits for the device to learn whether it has any padding.
+        self.logits = self._forward(tokens[:, None], self.mask.bool()[:, None, None] if self.by_rows else self.mask)
 
 
 class Seq2SeqDecoding:

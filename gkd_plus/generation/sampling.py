@@ -18,8 +18,9 @@ from ..data.padding import padded_with_mask
 from ..distributed import any_rank, gathered, is_sharded
 from ..models.longrope import longrope_threshold
 from ..models.replica import inference
+from ..models.row_attention import for_changing_lengths
 from ..models.tying import without_peft
-from ..types import Row
+from ..types import Row, to_device
 from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
 from .picking import FILTERS, Picker
 from .sight import NO_SIGHT, Sight
@@ -39,6 +40,7 @@ _PLAIN = {
     *FILTERS,
 }
 _BLIND_TO_PADDING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "min_new_tokens", "suppress_tokens", "bos_token_id"}
+_GPU_TOKENS_PER_READ = 8  # A read makes the host wait for a GPU. A row that has stopped runs on until the next one.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Sampling:
     banned: tuple[int, ...] = ()
     max_length: int | None = None  # Of a causal prompt and its completion together.
     custom: OwnSampler | None = None
+    tokens_per_read: int | None = None  # How often to look for finished rows. Default: as suits the device.
 
     @property
     def stop_ids(self) -> set[int]:
@@ -72,8 +75,8 @@ class Sampling:
     def restrict(self, logits: Tensor) -> Tensor:
         if self.vocab is not None:
             logits[:, self.vocab :] = -math.inf
-        if self.banned:
-            logits[:, [i for i in self.banned if i < logits.shape[1]]] = -math.inf
+        if banned := [i for i in self.banned if i < logits.shape[1]]:
+            logits.index_fill_(1, to_device(banned, logits.device), -math.inf)
         return logits
 
     def until_stop(self, ids: list[int]) -> list[int]:
@@ -111,7 +114,7 @@ def sample(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, 
     rest = order[: len(order) - len(long)]
     batches = _in_batches(rest, sampling.batch_size) if is_fast else _for_generate(model, rest, prompts, sampling)
     completions: Ids = [[] for _ in prompts]
-    with inference(model):
+    with inference(model), for_changing_lengths(sampling.device):
         for draw, groups in ((_decode if is_fast else _generate, batches), (_generate, [[i] for i in long])):
             rounds = max(gathered([len(groups)])) if synced else len(groups)
             for rows in groups + [[]] * (rounds - len(groups)):
@@ -157,16 +160,29 @@ def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int,
         batch.keep(copies)
         logits = logits[copies]
     pick = Picker(sampling.config, sampling.restrict, seen, logits, seed)
-    completions: Ids = [[] for _ in prompts]
-    active, stop_ids = list(range(len(prompts))), sampling.stop_ids
     tokens = pick(logits)
     if sampling.config.forced_bos_token_id is not None:
         tokens.fill_(sampling.config.forced_bos_token_id)
+    return _run_to_the_end(batch, pick, tokens, [sampling.room(prompt) for prompt in prompts], sampling, synced)
+
+
+def _run_to_the_end(
+    batch: CausalDecoding | Seq2SeqDecoding,
+    pick: Picker,
+    tokens: Tensor,
+    rooms: list[int],
+    sampling: Sampling,
+    synced: bool,
+) -> Ids:
+    """`tokens` are the rows' first, and `rooms` the most that each may have."""
+    completions: Ids = [[] for _ in rooms]
+    active, stop_ids, unread = list(range(len(rooms))), sampling.stop_ids, [tokens]
+    per_read = 1 if synced else sampling.tokens_per_read or (1 if tokens.is_cpu else _GPU_TOKENS_PER_READ)
     while True:
         going = []
-        for slot, (row, token) in enumerate(zip(active, tokens.tolist(), strict=False)):
-            completions[row].append(token)
-            if token not in stop_ids and len(completions[row]) < sampling.room(prompts[row]):
+        for slot, (row, new) in enumerate(zip(active, torch.stack(unread, 1).tolist(), strict=False)):
+            completions[row] += sampling.until_stop(new)
+            if completions[row][-1] not in stop_ids and len(completions[row]) < rooms[row]:
                 going.append(slot)
         if not (any_rank(bool(going)) if synced else going):
             return completions
@@ -176,8 +192,11 @@ def _decode(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int,
             batch.keep(kept)
             pick.keep(kept)
             tokens = tokens[kept]
-        batch.step(tokens, idle=not going)
-        tokens = pick(batch.logits, last=tokens)
+        unread = []
+        for _ in range(min([per_read, *(rooms[row] - len(completions[row]) for row in active)])):
+            batch.step(tokens, idle=not going)
+            tokens = pick(batch.logits, last=tokens)
+            unread.append(tokens)
 
 
 def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool, sight: Sight) -> Ids:

@@ -1,39 +1,37 @@
 """The vocabulary-size matrix products of the head loss.
 
-On a CPU a block has only a couple of hundred tokens. At that shape oneDNN, given the head in tiles, is up to twice as
-quick as `torch.mm` on the whole head.
+On a CPU they go through oneDNN, which cannot write into a buffer. It gets the head in tiles, whose results stay in the
+processor's cache until they are copied.
 """
 
 import torch
 from torch import Tensor
 
+from .._compat import onednn_linear, suits_onednn
+
 _TILE = 2048
-_linear = torch.ops.aten.linear  # ZeRO-3 replaces `F.linear` with a version that cannot reach oneDNN.
 
 
 def _tiles(weight: Tensor) -> list[slice]:
-    if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return [slice(start, start + _TILE) for start in range(0, len(weight), _TILE)]
-    return []
+    return [slice(start, start + _TILE) for start in range(0, len(weight), _TILE)]
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """`hidden @ weight.T + bias`, written to `out`."""
-    if not (tiles := _tiles(weight)):
+    if not (suits_onednn(weight) and suits_onednn(hidden)):
         return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
-    hidden = hidden.detach().to_mkldnn()
-    for tile in tiles:
-        out[:, tile] = _linear(hidden, weight[tile], None if bias is None else bias[tile]).to_dense()
+    for tile in _tiles(weight):
+        out[:, tile] = onednn_linear(hidden, weight[tile], None if bias is None else bias[tile])
     return out
 
 
 def project_back(gradient: Tensor, weight: Tensor) -> Tensor:
     """`gradient @ weight`."""
-    if not (tiles := _tiles(weight)):
+    if not (suits_onednn(weight) and suits_onednn(gradient)):
         return gradient @ weight
     total = gradient.new_zeros(len(gradient), weight.shape[1])
-    for tile in tiles:
-        total += _linear(gradient[:, tile].to_mkldnn(), weight[tile].T).to_dense()
+    for tile in _tiles(weight):
+        total += onednn_linear(gradient[:, tile], weight[tile].T, None)
     return total
 
 

@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from .._compat import empty_copy, submodules
 from ..distributed import full_tensor, is_sharded, reshard
-from .packed import for_few_rows
+from .lora import is_plain_lora
+from .onednn import for_few_rows
 
 
 @contextmanager
@@ -25,7 +26,8 @@ def inference(model: nn.Module) -> Iterator[None]:
     """Eval mode, which also bypasses activation checkpointing, with each module's own mode put back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     try:
-        with torch.no_grad():
+        # Compiled layers would be compiled again for every layer's cache, and for each probe.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             model.eval()
             yield
     finally:
@@ -86,11 +88,7 @@ class _Copier:
 
 
 def _foldable(module: nn.Module) -> bool:
-    return (
-        isinstance(module, lora.Linear)
-        and type(module.base_layer).forward in (nn.Linear.forward, Conv1D.forward)
-        and not (module.lora_variant or module.merged or module.disable_adapters or any(module.lora_bias.values()))
-    )
+    return is_plain_lora(module) and type(module.base_layer).forward in (nn.Linear.forward, Conv1D.forward)
 
 
 def _folded(layer: lora.Linear, dtype: torch.dtype | None) -> nn.Linear:

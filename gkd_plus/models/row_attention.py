@@ -5,7 +5,8 @@ every other layer sees no padding. It only splits and joins tensors, so its grad
 the timing of threads.
 """
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 _sdpa = AttentionInterface()["sdpa"]
 
 
+@dataclass(frozen=True)
+class RowLengths:
+    """Not a tuple, for each new value of which the layers that hand it on would be compiled again."""
+
+    shared: int
+    rest: list[int]
+
+
 def suits_row_attention(config: PreTrainedConfig) -> bool:
     windowed = getattr(config, "sliding_window", None) is not None  # A ready mask would override the window.
     return config.model_type in MODEL_TYPES and attention_name(config) in ("sdpa", NAME) and not windowed
@@ -37,27 +46,38 @@ def use_row_attention(model: PreTrainedModel) -> None:
     model.set_attn_implementation(NAME)
 
 
+def has_row_attention(model: PreTrainedModel) -> bool:
+    return attention_name(model.config) == NAME and suits_row_attention(model.config)
+
+
+def for_changing_lengths(device: torch.device) -> AbstractContextManager[object]:
+    """cuDNN's attention builds a graph for every new length, so SDPA is kept from choosing it."""
+    return sdpa_kernel(_WITHOUT_CUDNN) if device.type == "cuda" else nullcontext()
+
+
 def row_attention_inputs(shared: int, lengths: list[int]) -> dict[str, Any]:
     """For a sequence that holds `shared` tokens with which every row opens, and then the rest of each row."""
     # A mask of four dimensions stops transformers from building its own. Any other attention would refuse this one.
-    return {"attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.long), "row_lengths": (shared, *lengths)}
+    return {"attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.long), "row_lengths": RowLengths(shared, lengths)}
 
 
+@torch.compiler.disable
 def attend_within_rows(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    row_lengths: tuple[int, ...] | None = None,
+    row_lengths: RowLengths | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """`[1, heads, tokens, width]` three times, to `[1, tokens, heads, width]`."""
     if row_lengths is None:
         return _sdpa(module, query, key, value, attention_mask, **options)
-    opening, *rows = zip(*(states.split(list(row_lengths), dim=2) for states in (query, key, value)), strict=True)
-    shared, outputs = row_lengths[0], []
-    with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():  # cuDNN builds a graph for every length.
+    shared, outputs = row_lengths.shared, []
+    split = (states.split([shared, *row_lengths.rest], dim=2) for states in (query, key, value))
+    opening, *rows = zip(*split, strict=True)
+    with for_changing_lengths(query.device):
         for index, row in enumerate(rows):
             whole = [torch.cat(parts, dim=2) for parts in zip(opening, row, strict=True)] if shared else row
             output, _ = _sdpa(module, *whole, None, **options)

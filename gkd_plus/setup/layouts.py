@@ -48,6 +48,12 @@ def choose_layout(
     return unless_collated(layout)
 
 
+def is_padding_free(layout: Layout) -> bool:
+    if isinstance(layout, CheckedLayout):
+        return is_padding_free(layout.fast)
+    return isinstance(layout.usual if isinstance(layout, AsCollatedLayout) else layout, FlatLayout)
+
+
 def padded_layout(plan: Plan, masked: bool) -> PaddedLayout:
     return PaddedLayout(plan.args.device, plan.batches.pad_id, plan.batches.pad_to_multiple_of, masked)
 

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from .._compat import create_model_from_path, keep_quantized_layout
-from ..distributed import note, world_size
+from ..distributed import world_size
 from ..models.dropout import turn_dropout_off
 from ..models.tying import untie_replaced_layers
 from ..teachers.adapters import find_adapter
@@ -27,9 +27,6 @@ from .vision import sparing_the_tower
 def load_student(
     plan: Plan, model: ModelSource, quantization_config: BitsAndBytesConfig | None = None
 ) -> PreTrainedModel:
-    if plan.args.torch_compile:
-        note("`torch_compile` is turned off: compiled code would skip the hooks through which the loss reads the head.")
-        plan.args.torch_compile, plan.args.torch_compile_backend, plan.args.torch_compile_mode = False, "no", None
     set_seed(plan.args.seed)
     if not isinstance(model, str | Path):
         return model

@@ -143,6 +143,9 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
     ce_weight: float = option(0.0, "Weight of cross-entropy. It never applies to the student's own samples.")
     teacher_sharding: str = option("auto", "`shard`, `replicate`, or `auto`, which shards when the student is sharded.")
     teacher_offload: bool = option(False, "Keep the teacher's weights in host memory, and fetch them layer by layer.")
+    teacher_tokens_at_once: int = option(
+        16384, "A sharded or offloaded teacher scores micro-batches together, up to about so many tokens. 0 never does."
+    )
     teacher_cache_dir: str | None = option(None, "Read the teacher from what `gkd-plus cache` stored here.")
     dataset_columns: dict[str, str] | str | None = option(None, "{standard column: your column or a {template}}.")
     save_merged_model: bool = option(False, "With LoRA, `save_model` also writes the merged model to `merged/`.")
@@ -153,6 +156,7 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
         self._check_teacher_kinds()
         self._check_vision()
         check_range(self, "ce_weight", 0)
+        check_range(self, "teacher_tokens_at_once", 0)
         check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
         checked_columns(self.dataset_columns)
         if not isinstance(self, RewardOptions):  # Its trainer may yet be given rewards.

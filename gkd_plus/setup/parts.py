@@ -37,6 +37,7 @@ from .models import ready_student
 from .plan import Plan
 from .rollouts import SampleLearning, add_sample_learning
 from .sampling import sampling_of
+from .speed import quicken_student
 from .teachers import build_teacher, combined
 
 
@@ -182,6 +183,7 @@ def build_parts(
     """All ranks must call this."""
     args, generation = plan.args, plan.generation
     ready_student(plan, student)
+    quicken_student(args, student, accelerator)
     layout = choose_layout(plan, student, "student", bool(router_weight), plan.student.eyes)
     teachers = [build_teacher(plan, each, student, accelerator) for each in plan.teachers]
 

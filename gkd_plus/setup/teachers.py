@@ -1,6 +1,7 @@
 """Builds the teacher that a `Plan` describes."""
 
 from functools import partial
+from typing import TypeGuard
 
 from accelerate import Accelerator
 from peft import LoraConfig, PeftModel
@@ -14,6 +15,7 @@ from ..runs.record import loaded_teacher_settings, named_teacher_settings
 from ..servers.scoring import LogProbs
 from ..teachers import cache_format
 from ..teachers.absent import NoTeacher
+from ..teachers.ahead import AheadTeacher
 from ..teachers.aligned import AlignedTeacher
 from ..teachers.averaged import AveragedTeacher
 from ..teachers.cached import CachedTeacher
@@ -28,8 +30,9 @@ from ..teachers.served import ExactTeacher, TopKTeacher
 from ..types import Teacher
 from .encoders import row_aligner, teacher_prompt
 from .launch import student_is_sharded
-from .layouts import choose_layout
+from .layouts import choose_layout, is_padding_free
 from .plan import Plan
+from .speed import quicken_teacher
 from .teacher_plan import TeacherPlan
 
 
@@ -45,12 +48,21 @@ def combined(plan: Plan, teachers: list[Teacher]) -> Teacher:
 
 def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teacher:
     args = plan.args
+    if args.teacher_tokens_at_once and _gains_by_scoring_ahead(plan, teacher):
+        teacher = AheadTeacher(teacher, args.teacher_tokens_at_once)
     if args.distillation_mode in ("topk_logits", "sampled_token"):
         teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
     if (rows := row_aligner(plan, planned)) is not None:
         return AlignedTeacher(teacher, rows, args.device, tuple(planned.eyes.unwritable) if planned.eyes else ())
     prompt = teacher_prompt(plan, planned)
     return teacher if prompt is None else PromptedTeacher(teacher, prompt)
+
+
+def _gains_by_scoring_ahead(plan: Plan, teacher: Teacher) -> TypeGuard[LocalTeacher]:
+    """With padding, a larger batch would waste more work than it saves in fetching the weights."""
+    if not isinstance(teacher, LocalTeacher) or teacher.borrowed or not is_padding_free(teacher.layout):
+        return False
+    return plan.args.teacher_offload or is_sharded(teacher.model)
 
 
 def build_teacher(plan: Plan, teacher: TeacherPlan, student: PreTrainedModel, accelerator: Accelerator) -> Teacher:
@@ -85,6 +97,8 @@ def separate_teacher(plan: Plan, teacher: TeacherPlan, accelerator: Accelerator)
 
 def _local(plan: Plan, teacher: TeacherPlan, model: PreTrainedModel, accelerator: Accelerator) -> LocalTeacher:
     network = model.student if isinstance(model, Borrowed) else model
+    if network is model:
+        quicken_teacher(plan.args, model)
     layout = choose_layout(plan, network, "teacher", eyes=teacher.eyes)
     return LocalTeacher(model, layout, accelerator.autocast, teacher.eyes)
 

@@ -30,6 +30,7 @@ from trl.models import prepare_deepspeed
 
 from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
 from ..distributed import is_sharded, note, together, world_size
+from ..models.layers import repeated_layers
 from ..models.tying import is_tied
 from . import adapters
 from .compatibility import ModelInfo
@@ -210,9 +211,7 @@ def shard_model(model: PreTrainedModel, offload: bool, device: torch.device) -> 
     model.requires_grad_(False)
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
     options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (world_size(),)), "offload_policy": policy}
-    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
-    units = [layer for stack in outermost for layer in stack if not isinstance(layer, nn.ModuleList | nn.ModuleDict)]
+    units = repeated_layers(model)
     if not is_tied(model, model.get_input_embeddings().weight):
         units.append(model.get_input_embeddings())
     for unit in units:

@@ -20,7 +20,7 @@ from ..models.replica import inference
 from ..models.scoring import Scorer
 from ..models.tying import without_peft
 from ..tally import broken_teacher_error
-from ..types import COMPLETIONS, LOGITS, STATES, WHOLE_LOGITS, Layout, Row, Scores, Teacher
+from ..types import COMPLETIONS, FILLER, LOGITS, STATES, WHOLE_LOGITS, Layout, Row, Scores, Teacher
 
 
 class Borrowed(nn.Module):
@@ -92,6 +92,13 @@ class LocalTeacher(Teacher):
         finally:
             if not self.borrowed:
                 reshard(self.network)
+
+    def has_plain_head(self) -> bool:
+        """Whether its scores are hidden states and a head, and not whole logits. All ranks must call this."""
+        if self.scorer.head is None:
+            with self.score([FILLER], frozenset({LOGITS})):
+                pass
+        return self.scorer.head is not None and self.scorer.head.squash is not None
 
     def _held(self, logits: Projection) -> Projection:
         # FSDP frees a borrowed head when the student runs. ZeRO-3 only lets go of it, so an alias is enough.

@@ -34,6 +34,10 @@ class RememberingTeacher(WrappingTeacher):
         if not (self._repeats and torch.is_grad_enabled()):
             self.inner.expect(rows)
 
+    def score_ahead(self, needs: frozenset[str], batches: int) -> None:
+        if not self._repeats:
+            self.inner.score_ahead(needs, batches)
+
     @contextmanager
     def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
         key = repr([sorted(needs), *((row_key(row), row.columns) for row in rows)])

@@ -78,6 +78,10 @@ class RoutedTeacher(Teacher):
         for name, own in self._shares(rows).items():
             self.teachers[name].expect([rows[index] for index in own])
 
+    def score_ahead(self, needs: frozenset[str], batches: int) -> None:
+        for teacher in self.teachers.values():
+            teacher.score_ahead(needs, batches)
+
     @contextmanager
     def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
         if not needs:

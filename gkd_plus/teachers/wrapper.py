@@ -16,6 +16,9 @@ class WrappingTeacher(Teacher):
     def expect(self, rows: Sequence[Row]) -> None:
         self.inner.expect(rows)
 
+    def score_ahead(self, needs: frozenset[str], batches: int) -> None:
+        self.inner.score_ahead(needs, batches)
+
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         assert isinstance(self.inner, Writer)
         return self.inner.completions(rows, sampling, seed)

@@ -222,12 +222,19 @@ class Bridge(StudentSaving):
                 refuse_to_sample_media(rows, without_peft(self.model))
         if not batches:
             return [], None
+        parts.step.rows_are_final = self._leaves_rows_alone()
         window = parts.step.prepare(batches, self.state.global_step)
         targets = torch.full((), window.targets, device=device)
         self._window = targets, window
         self._observe(window)
         self.tokens_trained_on += window.tokens
         return [Batch.of(rows, parts.plan.batches) for rows in window.batches], targets
+
+    def _leaves_rows_alone(self) -> bool:
+        """Whether no code of the user's stands between a step's rows and their loss."""
+        hooks = self.get_batch_samples, self.training_step, self._prepare_inputs, self.compute_loss
+        ours = all(getattr(hook, "__module__", "").startswith("gkd_plus.") for hook in hooks)
+        return ours and type(self.data_collator) is RowCollator
 
     def _observe(self, window: Window) -> None:
         self.distillation_parts.log_samples(window)

@@ -9,8 +9,9 @@ from gkd_plus.generation import decoding
 from gkd_plus.generation.decoding import can_decode
 from gkd_plus.generation.sampling import Sampling, sample
 from gkd_plus.models.replica import replica
+from gkd_plus.models.row_attention import MODEL_TYPES, use_row_attention
 from gkd_plus.rollouts.sampled import choose_source
-from tests import tiny
+from tests import tiny, watch
 
 PROMPTS = [[9, 8, 7, *range(20, 20 + n)] for n in (5, 0, 9, 2, 1)]
 STOPS = list(range(2, tiny.VOCAB, 5))
@@ -50,6 +51,32 @@ def test_greedy_output_equals_generates(kind, options, fast, batch_size, monkeyp
     model = tiny.model(kind, **options)
     assert can_decode(model) == fast
     assert sample(replica(model), PROMPTS, settings(batch_size=batch_size), 0) == list(one_by_one(model))
+
+
+@pytest.mark.parametrize("kind", MODEL_TYPES)
+def test_prompts_that_are_read_end_to_end_get_generates_output(kind, monkeypatch):
+    monkeypatch.setattr(decoding, "_GROWTH", 2)
+    model, embedded = tiny.model(kind, sliding_window=None), []
+    expected = list(one_by_one(model))
+    use_row_attention(model)
+    model.model.embed_tokens.register_forward_hook(lambda _, args, out: embedded.append(tuple(args[0].shape)))
+    assert sample(replica(model), [*PROMPTS, PROMPTS[0]], settings(), 0) == [*expected, expected[0]]
+    assert embedded[0] == (1, 2 + sum(len(prompt) - 2 for prompt in PROMPTS))
+    assert sample(model, PROMPTS, settings(batch_size=1), 0) == expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+def test_reading_several_tokens_at_once_changes_no_sample(kind):
+    """The longest prompt has room for only three tokens, and GPT-2 has no position beyond them."""
+    model = tiny.model(kind, **{"max_position_embeddings": 15} if kind == "gpt2" else {})
+    found, reads = [], []
+    for per_read in (1, 5):
+        sampling = settings({"eos_token_id": STOPS[::3]}, max_length=15, banned=(4, 9), tokens_per_read=per_read)
+        with watch.ReadsAndCollectives() as watcher:
+            found.append(sample(model, PROMPTS, sampling, 0))
+        reads.append(len(watcher.take()))
+    assert found[0] == found[1] and len({len(ids) for ids in found[0]}) > 1
+    assert reads[0] == max(map(len, found[0])) > reads[1]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -22,6 +22,7 @@ from gkd_plus.cli import main as cli
 from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
 from gkd_plus.models.projections import PREFIX
 from tests import tiny, watch
+from tests.ranks.ahead import a_sharded_teacher_is_gathered_once_a_step
 from tests.ranks.images import images_while_sampling_sharded, images_with_a_trained_tower, images_with_lora
 from tests.ranks.rollouts import (
     a_rollout_resumes_and_a_failing_reward_ends_every_rank,
@@ -99,6 +100,12 @@ def sampling_while_sharded(at):
     assert len(shares) > 20 and (world_size() == 1 or max(shares) < 1 / world_size() + 0.35)  # Its head and one layer.
     assert 0 < sum(logged(trainer, "share/teacher")) < 2
     return result
+
+
+def compiled_layers(at):
+    options = {"torch_compile_backend": "eager"} if world_size() > 1 else {}
+    options |= {"lmbda": 0.5, "temperature": 0.0, "teacher_sharding": "shard", "gradient_accumulation_steps": 2}
+    return outcome(at.gkd(trainer=at.lora(), **options))
 
 
 def live_bytes():
@@ -506,6 +513,8 @@ LAUNCHES = {
     ("ddp", 2): [
         *EQUAL,
         cached_teacher,
+        a_sharded_teacher_is_gathered_once_a_step,
+        compiled_layers,
         *TEACHERS,
         *ROLLOUTS,
         *IMAGES,
@@ -517,6 +526,6 @@ LAUNCHES = {
     ],
     ("zero2", 2): [*EQUAL, *RESUMED],
     ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED, *SEQ2SEQ],
-    ("fsdp2", 2): [*EQUAL, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED],
+    ("fsdp2", 2): [*EQUAL, compiled_layers, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }
