@@ -1,6 +1,6 @@
-"""One on-policy LoRA step with images, beside TRL's DistillationTrainer.
+"""One on-policy LoRA step with images, beside TRL's DistillationTrainer. Or, with `--score`, some models' task scores.
 
-The student is SmolVLM with half its text layers. TRL has one processor for both models, so here they share one.
+The student is SmolVLM with half its text layers. TRL has one processor for both models, so in the step they share one.
 """
 
 import argparse
@@ -13,25 +13,31 @@ from pathlib import Path
 import step
 import trl
 from datasets import Dataset, Image
-from harness import CUDA, medians, one_gpu, save
+from harness import CUDA, DEVICE, medians, one_gpu, save
 from peft import LoraConfig
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, ProcessorMixin
 
 import gkd_plus
+from gkd_plus.evaluation.text import COMPARISONS
+from gkd_plus.report.results import score_of
 
 TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHAPES = Path(__file__).parents[1] / "recipes/data/write_shapes.py"
 
 
-def prepare(folder: Path, side: int) -> None:
-    runpy.run_path(str(SHAPES))["write"](folder)
+def processor_for(side: int) -> ProcessorMixin:
     settings = {
         "do_image_splitting": False,
         "size": {"longest_edge": side},
         "max_image_size": {"longest_edge": side},
         "image_seq_len": (side // 64) ** 2,
     }
-    processor = AutoProcessor.from_pretrained(TEACHER, **settings)
+    return AutoProcessor.from_pretrained(TEACHER, **settings)
+
+
+def prepare(folder: Path, side: int) -> None:
+    runpy.run_path(str(SHAPES))["write"](folder)
+    processor = processor_for(side)
     teacher = AutoModelForImageTextToText.from_pretrained(TEACHER, dtype=step.DTYPE)
     for name, model in {"teacher": teacher, "student": gkd_plus.shrink_model(teacher, 15)}.items():
         for part in (model, processor):
@@ -64,14 +70,33 @@ def run_case(args: argparse.Namespace) -> None:
     step.time_steps(trainer, args.steps)
 
 
+def score(name: str, side: int, file: Path) -> None:
+    """Of greedy answers from plain transformers, on pictures of `side` pixels."""
+    processor = processor_for(side)
+    model, values = AutoModelForImageTextToText.from_pretrained(name, dtype=step.DTYPE).to(DEVICE), []
+    for row in map(json.loads, file.read_text().splitlines()):
+        parts = [{"type": "image", "path": str(file.parent / row["image"])}, {"type": "text", "text": row["question"]}]
+        turns = [{"role": "user", "content": parts}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template(turns, **options).to(DEVICE)
+        answer = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        values.append(COMPARISONS["token_f1"](processor.decode(answer, skip_special_tokens=True), row["answer"]))
+    print(f"{name} at {side} pixels: {score_of(values)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for option, default in {"side": 256, "batch": 4, "new_tokens": 32, "steps": 2, "repeats": 1}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--score", nargs="+", metavar="MODEL")
+    parser.add_argument("--rows", type=Path, default="runs/shapes/test.jsonl", help="for --score")
     given = parser.parse_args()
-    if given.case:
+    if given.score:
+        for each in given.score:
+            score(each, given.side, given.rows)
+    elif given.case:
         run_case(given)
     else:
         with tempfile.TemporaryDirectory() as scratch:

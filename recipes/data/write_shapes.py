@@ -30,14 +30,14 @@ def picture(rng: random.Random, colour: str, shape: str) -> Image.Image:
 
 def write(folder: Path) -> None:
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
-    for split, count in {"train": 192, "test": 50}.items():
+    for split, count in {"train": 192, "validation": 30, "test": 50}.items():
         rng, lines = random.Random(split), []
         for number in range(count):
             facts, name = {"colour": rng.choice(COLOURS), "shape": rng.choice(SHAPES)}, f"pictures/{split}-{number}.png"
             picture(rng, **facts).save(folder / name)
             asked = rng.choice(list(QUESTIONS))
-            row = {"image": name, "question": QUESTIONS[asked]} | ({} if split == "train" else {"answer": facts[asked]})
-            lines.append(json.dumps(row))
+            answer = f"{facts[asked].capitalize()}."
+            lines.append(json.dumps({"image": name, "question": QUESTIONS[asked], "answer": answer}))
         (folder / f"{split}.jsonl").write_text("\n".join(lines) + "\n")
 
 
