@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import trl
 import yaml
 from harness import CUDA, RESULTS, hardware
 from peft import LoraConfig
@@ -30,19 +31,22 @@ STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2
 UNTRAINED = {"base": STUDENT, "teacher": TEACHER, "prompted-base": STUDENT, "prompted-teacher": TEACHER}
 # `prompted` gives the teacher the task's system prompt, and `served` takes it from `--server_url`.
 PROMPTED = {"lmbda": 1.0, "max_steps": 10, "prompted": True}
+# The same options for TRL's DistillationTrainer and for ours. Every other method runs in our GKDTrainer.
+ON_POLICY = {"beta": 0.5, "temperature": 0.5}
+DISTILLATION = {"on-policy": gkd_plus, "rewarded": gkd_plus, "reused": gkd_plus, "trl-on-policy": trl}
 METHODS: dict[str, dict[str, Any]] = {
-    "on-policy": {"lmbda": 1.0},
-    "mixed": {"lmbda": 0.5, "seq_kd": True},
-    "sequence-kd": {"lmbda": 0.0, "seq_kd": True, "distill_weight": 0.0, "ce_weight": 1.0},
+    "sequence-kd": {"lmbda": 0.0, "seq_kd": True, "distill_weight": 0.0, "ce_weight": 1.0, "temperature": 0.5},
     "supervised-kd": {"lmbda": 0.0, "beta": 0.0},
+    "on-policy": ON_POLICY,
+    "trl-on-policy": ON_POLICY,
+    "mixed": {"lmbda": 0.5, "seq_kd": True, "temperature": 0.5},
+    "reused": ON_POLICY | {"num_iterations": 2},
+    "rewarded": ON_POLICY | {"reward_funcs": ["answer_match"], "num_generations": 4},
     "prompted": PROMPTED,
     "exact-server": PROMPTED | {"served": True},
     "top-k-server": PROMPTED | {"served": True, "loss_top_k": 20},
     "baked-prompt": PROMPTED | {"teacher_model_kind": "base"},
     "sampled-token": PROMPTED | {"distillation_mode": "sampled_token", "beta": 1.0, "temperature": 1.0},
-    "reused": PROMPTED | {"num_iterations": 2},
-    "rewarded": {"lmbda": 1.0, "reward_funcs": ["answer_match"], "num_generations": 4},
-    "trl-on-policy": {"beta": 0.5, "temperature": 0.9},  # With TRL's own DistillationTrainer.
 }
 DTYPE = "bfloat16" if CUDA else "float32"
 FOLDER = RESULTS / "quality"
@@ -105,12 +109,10 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     options |= {"per_device_train_batch_size": task.rows_a_step, "max_steps": task.steps, "learning_rate": 1e-3}
     options |= {"activation_checkpointing": False, "disable_tqdm": True}
     rows: list[Any] = task.splits["train"]
-    if run.method.startswith("trl"):
-        from trl import DistillationConfig, DistillationTrainer
-
-        kind, config = DistillationTrainer, DistillationConfig
+    if library := DISTILLATION.get(run.method):
+        kind, config = library.DistillationTrainer, library.DistillationConfig
         options["max_completion_length"] = task.new_tokens
-        rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+        rows = [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
     else:
         kind, config = gkd_plus.GKDTrainer, gkd_plus.GKDConfig
         options["max_new_tokens"] = task.new_tokens

@@ -32,10 +32,13 @@ DTYPE = "bfloat16" if CUDA else "float32"
 
 
 def rows(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """As many question/answer rows as the steps use, so that every trainer sees the same ones."""
+    """As many rows as the steps use. They are sorted and never shuffled, which saves TRL most of its padding."""
     count = args.batch * args.accumulation * args.steps
-    pairs = map(json.loads, args.data.read_text().splitlines()[:count]) if args.data else shapes.pairs(count)
-    return [conversation(pair) for pair in pairs]
+    pairs = list(map(json.loads, args.data.read_text().splitlines()[:count])) if args.data else shapes.pairs(count)
+    ordered, size = [], args.batch * args.accumulation
+    for start in range(0, count, size):
+        ordered += sorted(pairs[start : start + size], key=lambda pair: len(pair["question"] + pair["answer"]))
+    return [conversation(pair) for pair in ordered]
 
 
 def conversation(pair: dict[str, str]) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         from trl import DistillationConfig as Config
         from trl import DistillationTrainer as Trainer
 
-        config["max_completion_length"] = args.new_tokens
+        config |= {"max_completion_length": args.new_tokens, "shuffle_dataset": False}
         data = [{"prompt": row["messages"][:1]} for row in data]
     else:
         if args.case.startswith("trl"):
@@ -77,6 +80,7 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
             from gkd_plus import GKDConfig as Config
             from gkd_plus import GKDTrainer as Trainer
         config |= {"lmbda": float(args.case.endswith("_on")), "max_new_tokens": args.new_tokens}
+        config["train_sampling_strategy"] = "sequential"
         config |= {"teacher_cache_dir": args.cache} if args.case == "gkd_plus_cache" else {}
     return Trainer(
         model=args.student,

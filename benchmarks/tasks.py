@@ -30,7 +30,7 @@ def sums(folder: Path | None) -> Task:
     for row in splits["train"]:
         row["answer"] = str(sum(map(int, re.findall(r"\d+", row["question"]))))
     prompt = "You are a calculator. Reply with only the result."
-    return Task(splits, "answer_match", new_tokens=32, rows_a_step=16, steps=24, system_prompt=prompt)
+    return Task(splits, "answer_match", new_tokens=32, rows_a_step=16, steps=6, system_prompt=prompt)
 
 
 def xquad(folder: Path | None) -> Task:
