@@ -11,7 +11,7 @@ from os.path import commonprefix
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -84,6 +84,7 @@ def _shared_length(prompts: list[list[int]]) -> int:
 
 
 class CausalDecoding:
+    cache: Cache
     mask: Tensor  # `[rows, cached tokens]`
     positions: Tensor  # `[rows, any]`. The last column is that of each row's latest token.
 
@@ -102,7 +103,7 @@ class CausalDecoding:
             self.logits = self._read_end_to_end(prompts, device)
         else:
             self.logits = self._read_padded(prompts, device, share_prefix, sight)
-        layers = self.cache.layers  # type: ignore[union-attr]
+        layers = self.cache.layers
         layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
 
     def _read_end_to_end(self, prompts: list[list[int]], device: torch.device) -> Tensor:
@@ -156,7 +157,7 @@ class CausalDecoding:
         return outputs.logits[:, -1]
 
     def keep(self, rows: Tensor) -> None:
-        self.cache.batch_select_indices(rows)  # type: ignore[union-attr]
+        self.cache.batch_select_indices(rows)
         self.mask, self.positions = self.mask[rows], self.positions[rows]
 
     def step(self, tokens: Tensor, idle: bool) -> None:

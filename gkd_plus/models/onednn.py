@@ -35,9 +35,10 @@ def for_few_rows(linear: nn.Linear) -> nn.Module:
 def use_onednn(model: nn.Module) -> None:
     """For the large linear layers of a model that is not sharded. Each call checks whether oneDNN can take it."""
     for layer in model.modules():
-        plain = type(layer) is nn.Linear and not has_own_forward(layer)
-        if plain and suits_onednn(layer.weight) and layer.weight.numel() >= _LEAST_WEIGHTS:
-            layer.forward = partial(_linear, layer)
+        if type(layer) is not nn.Linear or has_own_forward(layer):
+            continue
+        if suits_onednn(layer.weight) and layer.weight.numel() >= _LEAST_WEIGHTS:
+            vars(layer)["forward"] = partial(_linear, layer)
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -87,7 +88,7 @@ class _Copier:
         return self.copies[key]
 
 
-def _foldable(module: nn.Module) -> bool:
+def _foldable(module: Any) -> bool:
     return is_plain_lora(module) and type(module.base_layer).forward in (nn.Linear.forward, Conv1D.forward)
 
 

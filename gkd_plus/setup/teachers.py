@@ -1,7 +1,6 @@
 """Builds the teacher that a `Plan` describes."""
 
 from functools import partial
-from typing import TypeGuard
 
 from accelerate import Accelerator
 from peft import LoraConfig, PeftModel
@@ -48,7 +47,7 @@ def combined(plan: Plan, teachers: list[Teacher]) -> Teacher:
 
 def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teacher:
     args = plan.args
-    if args.teacher_tokens_at_once and _gains_by_scoring_ahead(plan, teacher):
+    if args.teacher_tokens_at_once and isinstance(teacher, LocalTeacher) and _gains_by_scoring_ahead(plan, teacher):
         teacher = AheadTeacher(teacher, args.teacher_tokens_at_once)
     if args.distillation_mode in ("topk_logits", "sampled_token"):
         teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
@@ -58,9 +57,9 @@ def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teache
     return teacher if prompt is None else PromptedTeacher(teacher, prompt)
 
 
-def _gains_by_scoring_ahead(plan: Plan, teacher: Teacher) -> TypeGuard[LocalTeacher]:
+def _gains_by_scoring_ahead(plan: Plan, teacher: LocalTeacher) -> bool:
     """With padding, a larger batch would waste more work than it saves in fetching the weights."""
-    if not isinstance(teacher, LocalTeacher) or teacher.borrowed or not is_padding_free(teacher.layout):
+    if teacher.borrowed or not is_padding_free(teacher.layout):
         return False
     return plan.args.teacher_offload or is_sharded(teacher.model)
 
