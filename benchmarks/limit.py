@@ -34,12 +34,11 @@ def best_rate() -> float:
     return max(_rate(backend, 2 * side**3) for backend in backends)
 
 
-def step_operations(trainer: Any) -> float:
-    """Of an off-policy LoRA step over all of a gkd_plus trainer's rows, with no padding and any shared prefix once."""
-    rows = trainer.train_dataset
+def step_operations(trainer: Any, rows: Any) -> float:
+    """Of a gkd_plus trainer's off-policy step on these encoded rows, with no padding and any shared prefix once."""
     prefix = len(commonprefix(list(rows["input_ids"])))
     tokens = prefix + sum(len(ids) - prefix for ids in rows["input_ids"])
-    pairs = sum(len(ids) ** 2 / 2 for ids in rows["input_ids"])
+    pairs = (prefix**2 + sum(len(ids) ** 2 - prefix**2 for ids in rows["input_ids"])) / 2  # Of tokens, in attention.
     targets = sum(label != -100 for labels in rows["labels"] for label in labels)
 
     def operations(model: Any, passes: int) -> float:
@@ -49,6 +48,8 @@ def step_operations(trainer: Any) -> float:
             if isinstance(layer, torch.nn.Linear):
                 own = passes + (passes > 1 and layer.weight.requires_grad)
                 total += 2 * own * layer.weight.numel() * (targets if layer is head else tokens)
-        return total + 4 * (2 * passes - 1) * pairs * model.config.hidden_size * model.config.num_hidden_layers
+        config = model.config
+        width = config.num_attention_heads * config.head_dim if hasattr(config, "head_dim") else config.hidden_size
+        return total + 4 * (2 * passes - 1) * pairs * width * config.num_hidden_layers
 
     return operations(trainer.model, 2) + operations(trainer.teacher_model, 1)

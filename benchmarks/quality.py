@@ -112,7 +112,8 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     if library := DISTILLATION.get(run.method):
         kind, config = library.DistillationTrainer, library.DistillationConfig
         options["max_completion_length"] = task.new_tokens
-        rows = [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
+        if library is trl:
+            rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
     else:
         kind, config = gkd_plus.GKDTrainer, gkd_plus.GKDConfig
         options["max_new_tokens"] = task.new_tokens

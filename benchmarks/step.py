@@ -95,7 +95,9 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
 def run_case(args: argparse.Namespace, folder: str) -> None:
     trainer = build_trainer(args, folder)
     if args.case == "products_off":
-        return report({"seconds": step_operations(trainer) / args.steps / best_rate()})
+        size, timed = args.batch * args.accumulation, range(args.steps)[1:] or [0]
+        operations = [step_operations(trainer, trainer.train_dataset[i * size : (i + 1) * size]) for i in timed]
+        return report({"seconds": sum(operations) / len(timed) / best_rate()})
     torch.backends.mkldnn.enabled = "blas" not in args.case
     time_steps(trainer, args.steps)
 

@@ -130,8 +130,9 @@ def forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> A
     return shadowed(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", forward)
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
+def has_hooks(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(hooks)
 
 
 def has_own_forward(module: nn.Module) -> bool:

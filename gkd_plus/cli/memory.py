@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..losses.single_pass import GPU_BLOCK_BYTES
 from ..models.shrink import depths
+from ..setup.options import TokenOptions
 from ..teachers.loading import skeleton
 
 
@@ -45,6 +46,8 @@ class Work:
     sampled_tokens: int  # In the KV cache. 0 if the student does not sample.
     checkpointing: bool
     accumulates: bool  # Whether a step has several micro-batches.
+    step_tokens: int = 0  # In all of them.
+    tokens_at_once: int = TokenOptions.teacher_tokens_at_once
 
 
 def measure(config: PreTrainedConfig, kwargs: dict[str, Any], peft_config: PeftConfig | None = None) -> Size:
@@ -97,13 +100,17 @@ def estimate(student: Size, teacher: Size | None, ranks: int, work: Work) -> dic
 
     shared, gathered = _sampling(student, work, sharded=False), _sampling(student, work, sharded=True)
     training = _training(student, work)
+    # A sharded teacher scores ahead, while the student has no activations.
+    states, scoring = _scoring_ahead(teacher, work)
+    before_sharded, before_whole = max(scoring, gathered), max(scoring, shared)  # Before the first micro-batch.
+    sharded_teacher, live_teacher = sharded_teacher + states, live_teacher + states
     layouts = {
         "ddp": (ddp, whole_teacher, max(training + ddp_gradients, shared)),
-        "ddp, teacher sharded": (ddp, sharded_teacher, max(training + ddp_gradients, shared)),
-        "zero2, teacher sharded": (half_weights + zero, sharded_teacher, max(training, zero_update, shared)),
-        "zero3": (half_weights / ranks + zero + live, sharded_teacher, max(training, zero_update, gathered)),
-        "fsdp2": (fsdp, sharded_teacher, max(training + fsdp_gradients, gathered)),
-        "zero3_offload, teacher offloaded": (student.live, live_teacher, max(training, gathered)),
+        "ddp, teacher sharded": (ddp, sharded_teacher, max(training + ddp_gradients, before_whole)),
+        "zero2, teacher sharded": (half_weights + zero, sharded_teacher, max(training, zero_update, before_whole)),
+        "zero3": (half_weights / ranks + zero + live, sharded_teacher, max(training, zero_update, before_sharded)),
+        "fsdp2": (fsdp, sharded_teacher, max(training + fsdp_gradients, before_sharded)),
+        "zero3_offload, teacher offloaded": (student.live, live_teacher, max(training, before_sharded)),
     }
     parts = ("student", "teacher", "working", "total")
     return {
@@ -119,6 +126,14 @@ def _training(student: Size, work: Work) -> float:
     logits = min(GPU_BLOCK_BYTES, work.tokens * student.head / student.width * 4)
     head_gradient = 0 if student.adapted else student.head * 8
     return work.tokens * kept + logits + head_gradient
+
+
+def _scoring_ahead(teacher: Size | None, work: Work) -> tuple[float, float]:
+    """The bytes of a step's final hidden states, and of one pass's activations with the copy of the head."""
+    if teacher is None or not (work.accumulates and work.tokens_at_once):
+        return 0, 0
+    one_layer = min(work.step_tokens, work.tokens_at_once) * teacher.width * 30
+    return work.step_tokens * teacher.width * 2, one_layer + teacher.head * 2
 
 
 def _sampling(student: Size, work: Work, sharded: bool) -> float:

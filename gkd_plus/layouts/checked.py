@@ -25,10 +25,10 @@ class CheckedLayout:
     role: str
 
     def pack(self, rows: Sequence[Row]) -> Packed:
-        return self._chosen.pack(rows)
+        return self.chosen.pack(rows)
 
     @cached_property
-    def _chosen(self) -> Layout:
+    def chosen(self) -> Layout:
         """Decided at the first use, because a ZeRO-3 model cannot run until the engine has wrapped it."""
         fast, plain = self._logits(self.fast), self._logits(self.plain)
         if not any_rank(bool((fast - plain).norm() > _LIMIT * plain.norm())):

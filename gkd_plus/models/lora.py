@@ -10,7 +10,7 @@ from typing import Any
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from .._compat import has_forward_hooks, has_own_forward
+from .._compat import has_hooks, has_own_forward
 from ..losses.targets import autocasts
 
 
@@ -38,7 +38,7 @@ def _forward(layer: lora.Linear, sharded: bool, x: Tensor, *args: Any, **kwargs:
         return lora.Linear.forward(layer, x)
     narrow = first(layer.lora_dropout[name](x)) * layer.scaling[name]
     # A sharded weight is whole only during its own module's call, and a hook must see what its layer really returns.
-    if sharded or has_forward_hooks(base) or has_forward_hooks(second) or has_own_forward(second):
+    if sharded or has_hooks(base) or has_hooks(second) or has_own_forward(second):
         result = base(x)
         return result + second(narrow).to(result.dtype)
     result = base(x.reshape(-1, x.shape[-1]))  # In two dimensions it is no view, so autograd lets it change for free.

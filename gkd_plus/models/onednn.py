@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat import has_forward_hooks, has_own_forward, onednn_linear, onednn_weight, suits_onednn
+from .._compat import has_hooks, has_own_forward, onednn_linear, onednn_weight, suits_onednn
 
 _TYPICAL_ROWS = 16
 _LEAST_WEIGHTS = 1 << 16  # oneDNN builds a kernel for each new shape, which a smaller layer does not repay.
@@ -29,7 +29,7 @@ class _PackedLinear(nn.Module):
 
 def for_few_rows(linear: nn.Linear) -> nn.Module:
     """For inference only. Where torch lacks the operators, the layer stays as it is."""
-    return _PackedLinear(linear) if suits_onednn(linear.weight) and not has_forward_hooks(linear) else linear
+    return _PackedLinear(linear) if suits_onednn(linear.weight) and not has_hooks(linear) else linear
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -42,9 +42,11 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
-    if suits_onednn(layer.weight) and suits_onednn(input) and not torch.is_autocast_enabled("cpu"):
-        return _Linear.apply(input, layer.weight, layer.bias)
-    return F.linear(input, layer.weight, layer.bias)
+    if not (suits_onednn(layer.weight) and suits_onednn(input)) or torch.is_autocast_enabled("cpu"):
+        return F.linear(input, layer.weight, layer.bias)
+    # Autograd forbids changing a view in place if it was made inside a `Function`, so it is made here.
+    result = _Linear.apply(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias)
+    return result if input.dim() == 2 else result.view(*input.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):
@@ -57,9 +59,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
         for_hidden, for_weight, for_bias = ctx.needs_input_grad
-        rows = gradient.reshape(-1, len(weight))
         return (
             _Linear.apply(gradient, weight.T, None) if for_hidden else None,
-            rows.T @ hidden.reshape(len(rows), -1) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+            gradient.T @ hidden if for_weight else None,
+            gradient.sum(0) if for_bias else None,
         )

@@ -27,7 +27,10 @@ def check_rewards(plan: Plan, training: Rows) -> None:
     compared = [each.name for each in plan.rewards if each.name in COMPARISONS and not isinstance(each, OwnMetric)]
     rows = (Row([], [], columns=own_cells(item)) for item in islice(training or (), 1000))
     if compared and training is not None and not any(map(plan.answer_of, rows)):
-        raise ValueError(f"The reward `{compared[0]}` compares a sample with its row's answer. Give the rows answers.")
+        raise ValueError(
+            f"The reward `{compared[0]}` compares a sample with its row's answer. Give the rows answers: a "
+            "`completion` beside a `prompt`, or an `answer` beside a `question`."
+        )
 
 
 def _environments(plan: Plan) -> list[str]:

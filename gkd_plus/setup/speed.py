@@ -12,25 +12,37 @@ from ..models.lora import use_lean_lora
 from ..models.onednn import use_onednn
 from .launch import student_is_sharded, uses_zero3
 
+_WHY_NOT = "since each of its modules has a hook that fetches the weights"
+# A CUDA graph is recorded for each number of tokens, and one layer's run would overwrite the output of the last.
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
 
 def quicken_student(args: TrainingArguments, student: nn.Module, accelerator: Accelerator) -> None:
     """`Trainer` itself applies Liger's kernels to the student."""
     _take_over_compiling(args, accelerator)
+    if args.torch_compile_mode in _WITHOUT_CUDA_GRAPHS or args.torch_compile_backend == "cudagraphs":
+        note("The layers are compiled without CUDA graphs, since each micro-batch has another number of tokens.")
     _quicken(args, student, student_is_sharded(args) or is_sharded(student))
     if args.torch_compile and uses_zero3(args):
-        note(
-            "`torch_compile` leaves the student as it is, since ZeRO-3 has a hook on each module. Use FSDP2 or ZeRO-2."
-        )
+        note(f"`torch_compile` leaves the student as it is, {_WHY_NOT}. FSDP2 and ZeRO-2 allow it.")
     elif args.torch_compile:
         _compile_layers(args, student)
 
 
 def quicken_teacher(args: TrainingArguments, teacher: nn.Module) -> None:
+    _quicken(args, teacher, is_sharded(teacher))
+    if (args.torch_compile or args.use_liger_kernel) and _fetches_weights(teacher):
+        note(f"`torch_compile` and `use_liger_kernel` leave the teacher as it is, {_WHY_NOT}.")
+        return
     if args.use_liger_kernel:  # Its fused loss would replace the model's `forward`.
         apply_liger_kernel(teacher, (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False})
-    _quicken(args, teacher, is_sharded(teacher))
     if args.torch_compile:
         _compile_layers(args, teacher)
+
+
+def _fetches_weights(model: nn.Module) -> bool:
+    """Whether ZeRO-3 or accelerate's offloading has wrapped each of its modules."""
+    return any(hasattr(parameter, "ds_id") or parameter.is_meta for parameter in model.parameters())
 
 
 def _quicken(args: TrainingArguments, model: nn.Module, sharded: bool) -> None:
@@ -52,5 +64,7 @@ def _take_over_compiling(args: TrainingArguments, accelerator: Accelerator) -> N
 
 def _compile_layers(args: TrainingArguments, model: nn.Module) -> None:
     """The layers share their code, so it is compiled once, and for any number of tokens."""
+    backend = "inductor" if args.torch_compile_backend in (None, "cudagraphs") else args.torch_compile_backend
+    mode = _WITHOUT_CUDA_GRAPHS.get(args.torch_compile_mode, args.torch_compile_mode)
     for layer in repeated_layers(model):
-        layer.compile(backend=args.torch_compile_backend or "inductor", mode=args.torch_compile_mode, dynamic=True)
+        layer.compile(backend=backend, mode=mode, dynamic=True)

@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.grouping import group_by_length
 from ..distributed import gathered
+from ..layouts.checked import CheckedLayout
 from ..losses.targets import Projection
 from ..types import FILLER, LOGITS, Row, Scores
 from .cache_format import row_key
@@ -18,12 +19,13 @@ from .wrapper import WrappingTeacher
 
 
 class AheadTeacher(WrappingTeacher):
-    """Scores a step's rows in passes of about `tokens` each, and holds its head and their states until the update."""
+    """Scores a step's rows in passes of about `tokens` each, and holds their states and its head meanwhile."""
 
     def __init__(self, inner: LocalTeacher, tokens: int) -> None:
         super().__init__(inner, inner.provides)
         self.local, self.tokens = inner, tokens
         self._expected: list[Row] = []
+        self._batches_left = 0
         self._states: dict[bytes, Tensor] = {}
         self._head: Projection | None = None  # With no states of its own. None unless the step was scored ahead.
 
@@ -34,9 +36,12 @@ class AheadTeacher(WrappingTeacher):
         self._states, self._head = {}, None
         if needs != {LOGITS} or not self.local.has_plain_head():
             return
+        if isinstance(layout := self.local.layout, CheckedLayout) and layout.chosen is layout.plain:
+            return
         own = math.ceil(sum(len(row.input_ids) for row in self._expected) / self.tokens)
         passes = max(1, *gathered([own]))
         if passes < batches:
+            self._batches_left = batches
             for rows in group_by_length(self._expected + [FILLER] * (passes - len(self._expected)), passes):
                 self._keep_scores(rows, needs)
 
@@ -55,9 +60,8 @@ class AheadTeacher(WrappingTeacher):
         keys = [row_key(row) for row in rows if row.supervised]
         if not all(key in self._states for key in keys):  # A callback's own batch, say.
             return self.inner.score(rows, needs)
-        hidden = torch.cat([self._head.hidden, *(self._states[key] for key in keys)])
-        return nullcontext(Scores(replace(self._head, hidden=hidden)))
-
-    def after_update(self, student: nn.Module) -> None:
-        self._states, self._head = {}, None
-        self.inner.after_update(student)
+        logits = replace(self._head, hidden=torch.cat([self._head.hidden, *(self._states[key] for key in keys)]))
+        self._batches_left -= 1
+        if not self._batches_left:
+            self._states, self._head = {}, None
+        return nullcontext(Scores(logits))

@@ -111,7 +111,7 @@ class LocalTeacher(Teacher):
 
         def watch(module: nn.Module, args: object, logits: Tensor) -> Tensor:
             # Sampling goes on to its end, since the other ranks may need this one.
-            peaks.append(logits[:, -1].amax(-1).isfinite().all())
+            peaks.append(logits.amax(-1).isfinite().all())
             return logits.nan_to_num(0.0, neginf=-math.inf)
 
         with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(watch):

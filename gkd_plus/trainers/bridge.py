@@ -232,8 +232,8 @@ class Bridge(StudentSaving):
 
     def _leaves_rows_alone(self) -> bool:
         """Whether no code of the user's stands between a step's rows and their loss."""
-        hooks = self.get_batch_samples, self.training_step, self._prepare_inputs, self.compute_loss
-        ours = all(getattr(hook, "__module__", "").startswith("gkd_plus.") for hook in hooks)
+        names = "get_batch_samples", "training_step", "_prepare_inputs", "_prepare_input", "compute_loss"
+        ours = all(getattr(getattr(self, name), "__func__", None) is getattr(Bridge, name) for name in names)
         return ours and type(self.data_collator) is RowCollator
 
     def _observe(self, window: Window) -> None:
@@ -323,7 +323,8 @@ class Bridge(StudentSaving):
     ) -> EvalLoopOutput:
         evaluation = self._start_evaluation()
         try:
-            with shadowed(self, "_evaluation", evaluation):
+            # With `torch_compile`, `Trainer` would leave a student that has not been trained yet out of FSDP.
+            with shadowed(self, "_evaluation", evaluation), shadowed(self.args, "torch_compile", False):
                 arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
                 output = super().evaluation_loop(*arguments)
         finally:

@@ -67,6 +67,16 @@ def test_lean_lora_follows_what_peft_is_told_later():
     assert_close(logits(lean), logits(plain), rtol=0, atol=0)
 
 
+def test_lean_lora_calls_every_hook():
+    model, called = get_peft_model(tiny.model(), tiny.lora()), []
+    use_lean_lora(model, sharded=False)
+    mlp = model.get_base_model().model.layers[1].mlp
+    mlp.up_proj.lora_B["default"].register_forward_pre_hook(lambda *_: called.append("before"))
+    mlp.down_proj.base_layer.register_full_backward_hook(lambda *_: called.append("backward"))
+    logits_and_gradients(model)
+    assert called == ["before", "backward"]
+
+
 def test_lean_lora_keeps_less_under_autocast_and_rounds_no_adapter_without_it():
     plain = get_peft_model(tiny.model().bfloat16(), tiny.lora())
     lean = copy.deepcopy(plain)
@@ -81,7 +91,8 @@ def test_lean_lora_keeps_less_under_autocast_and_rounds_no_adapter_without_it():
 @pytest.mark.parametrize("lora", [False, True])
 def test_onednn_has_torchs_logits_and_gradients(lora, monkeypatch):
     monkeypatch.setattr(onednn, "_LEAST_WEIGHTS", 100)
-    model = get_peft_model(tiny.model("qwen2"), tiny.lora()) if lora else tiny.model("qwen2")
+    model = tiny.model("olmo", clip_qkv=2.0, attention_bias=True)  # It changes its layers' outputs in place.
+    model = get_peft_model(model, tiny.lora()) if lora else model
     expected = logits_and_gradients(model)
     use_lean_lora(model, sharded=False)
     onednn.use_onednn(model)
@@ -98,7 +109,8 @@ def update(zoo, folder, **options):
     return trainer, tiny.trained(trainer)
 
 
-def test_torch_compile_compiles_both_models_layers_and_not_again_for_each_batch(zoo, tmp_path):
+def test_torch_compile_compiles_both_models_layers_and_not_again_for_each_batch(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(onednn, "_LEAST_WEIGHTS", 100)
     counts = torch._dynamo.utils.counters["stats"]
     torch.compiler.reset()
     counts.clear()
@@ -121,3 +133,9 @@ def test_the_teacher_gets_the_layer_kernels_of_liger_that_are_asked_for(zoo, tmp
     teacher = tiny.gkd(zoo, tmp_path, use_liger_kernel=True, liger_kernel_config={"rms_norm": False}).teacher_model
     assert teacher.model.layers[0].mlp.forward.__module__.startswith("liger_kernel")
     assert all(each.forward.__module__.startswith("transformers") for each in (teacher, teacher.model.norm))
+
+
+@pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is only for Linux")
+def test_an_offloaded_teacher_keeps_its_own_layers(zoo, tmp_path, caplog):
+    teacher = tiny.gkd(zoo, tmp_path, use_liger_kernel=True, teacher_offload=True).teacher_model
+    assert "leave the teacher as it is" in caplog.text and teacher(IDS).logits.isfinite().all()
