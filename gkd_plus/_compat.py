@@ -1,6 +1,6 @@
 """Every use of a private or experimental part of another library.
 
-The one exception is that our trainers override and call the protected hooks of their own base classes.
+The exceptions are `_onednn.py`, and that our trainers override and call the protected hooks of their base classes.
 """
 
 import warnings
@@ -138,26 +138,6 @@ def has_hooks(module: nn.Module) -> bool:
 def has_own_forward(module: nn.Module) -> bool:
     """Whether somebody has replaced this one module's `forward`, as accelerate does to fetch offloaded weights."""
     return "forward" in vars(module)
-
-
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
-    hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise")
-)
-
-
-def suits_onednn(factor: Tensor) -> bool:
-    """Subclasses, such as quantized or sharded weights, have products of their own."""
-    plain = type(factor) in (Tensor, nn.Parameter) and factor.is_cpu and factor.dtype == torch.float32
-    return plain and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and factor.numel() > 0
-
-
-def onednn_weight(weight: Tensor, rows: int) -> Tensor:
-    """`weight` in the arrangement that suits inputs of about so many rows."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-
-
-def onednn_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
 
 
 def never_export(model: nn.Module, names: set[str]) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import gkd_plus
-from gkd_plus.models import packed
+from gkd_plus import _onednn
+from gkd_plus.models import onednn
 from tests.ranks.launch import ROOT
 
 
@@ -37,6 +38,7 @@ def test_the_protected_hooks_that_we_override_or_call_exist(hook):
 def test_decoding_needs_no_private_onednn_operator(monkeypatch):
     linear, hidden = torch.nn.Linear(8, 4), torch.randn(3, 8)
     with torch.no_grad():
-        assert_close(packed.for_few_rows(linear)(hidden), linear(hidden))
+        assert_close(onednn.for_few_rows(linear)(hidden), linear(hidden))
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert packed.for_few_rows(linear) is linear
+    monkeypatch.setattr(_onednn, "_HAS_ONEDNN", False)  # As a build without the operators would have found on import.
+    assert onednn.for_few_rows(linear) is linear

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat import has_hooks, has_own_forward, onednn_linear, onednn_weight, suits_onednn
+from .._compat import has_hooks, has_own_forward
+from .._onednn import onednn_linear, onednn_weight, suits_onednn
 
 _TYPICAL_ROWS = 16
 _LEAST_WEIGHTS = 1 << 16  # oneDNN builds a kernel for each new shape, which a smaller layer does not repay.

@@ -13,7 +13,8 @@ def _with_images(at, kind, **options):
 
 
 def images_while_sampling_sharded(at):
-    return _with_images(at, "qwen3_vl", seq_kd=True, ds3_gather_for_generation=False)
+    """The rate makes the update large enough that the rounding of the weights themselves stays below the limit."""
+    return _with_images(at, "qwen3_vl", learning_rate=0.8, seq_kd=True, ds3_gather_for_generation=False)
 
 
 def images_with_lora(at):

@@ -44,7 +44,8 @@ def test_one_number_from_any_server_gives_the_local_teachers_update(zoo, tmp_pat
         assert_close(trained(served), expected, atol=1e-5, rtol=1e-4)
         assert served.evaluate(tiny.chats(2))["eval_loss"] > 0
     assert not any(body.get("prompt_logprobs") or body.get("top_logprobs_num") for body in server.requests)
-    assert logged(served, "loss") == logged(served, "divergence") == pytest.approx(logged(local, "loss"), rel=1e-4)
+    assert logged(served, "divergence") == pytest.approx(logged(local, "loss"), rel=1e-4)
+    assert logged(served, "loss") == pytest.approx(logged(served, "divergence"), rel=2e-7)  # The loss is in fp32.
 
 
 def test_routed_teachers_each_give_their_own_number(zoo, tmp_path):
