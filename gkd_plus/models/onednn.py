@@ -43,7 +43,9 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
-    if not (suits_onednn(layer.weight) and suits_onednn(input)) or torch.is_autocast_enabled("cpu"):
+    # Inductor takes oneDNN's operator only with a constant weight.
+    plain = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+    if plain or not (suits_onednn(layer.weight) and suits_onednn(input)):
         return F.linear(input, layer.weight, layer.bias)
     # Autograd forbids changing a view in place if it was made inside a `Function`, so it is made here.
     result = _Linear.apply(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias)

@@ -22,22 +22,19 @@ def quicken_student(args: TrainingArguments, student: nn.Module, accelerator: Ac
     _take_over_compiling(args, accelerator)
     if args.torch_compile_mode in _WITHOUT_CUDA_GRAPHS or args.torch_compile_backend == "cudagraphs":
         note("The layers are compiled without CUDA graphs, since each micro-batch has another number of tokens.")
-    _quicken(args, student, student_is_sharded(args) or is_sharded(student))
     if args.torch_compile and uses_zero3(args):
         note(f"`torch_compile` leaves the student as it is, {_WHY_NOT}. FSDP2 and ZeRO-2 allow it.")
-    elif args.torch_compile:
-        _compile_layers(args, student)
+    sharded = student_is_sharded(args) or is_sharded(student)
+    _quicken(args, student, sharded, compiles=args.torch_compile and not uses_zero3(args))
 
 
 def quicken_teacher(args: TrainingArguments, teacher: nn.Module) -> None:
-    _quicken(args, teacher, is_sharded(teacher))
-    if (args.torch_compile or args.use_liger_kernel) and _fetches_weights(teacher):
+    wrapped = _fetches_weights(teacher)
+    if wrapped and (args.torch_compile or args.use_liger_kernel):
         note(f"`torch_compile` and `use_liger_kernel` leave the teacher as it is, {_WHY_NOT}.")
-        return
-    if args.use_liger_kernel:  # Its fused loss would replace the model's `forward`.
+    elif args.use_liger_kernel:  # Its fused loss would replace the model's `forward`.
         apply_liger_kernel(teacher, (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False})
-    if args.torch_compile:
-        _compile_layers(args, teacher)
+    _quicken(args, teacher, is_sharded(teacher), compiles=args.torch_compile and not wrapped)
 
 
 def _fetches_weights(model: nn.Module) -> bool:
@@ -45,7 +42,10 @@ def _fetches_weights(model: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") or parameter.is_meta for parameter in model.parameters())
 
 
-def _quicken(args: TrainingArguments, model: nn.Module, sharded: bool) -> None:
+def _quicken(args: TrainingArguments, model: nn.Module, sharded: bool, compiles: bool) -> None:
+    """One way or the other, since each module that has a `forward` of its own would be compiled apart from the rest."""
+    if compiles:
+        return _compile_layers(args, model)
     use_lean_lora(model, sharded)
     if args.device.type == "cpu" and not sharded:
         use_onednn(model)

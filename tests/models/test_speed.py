@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -103,6 +104,21 @@ def test_onednn_has_torchs_logits_and_gradients(lora, monkeypatch):
     assert_close(logits_and_gradients(doubled)[0], expected[0], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.skipif(not (torch.backends.mkldnn.is_available() and shutil.which("c++")), reason="needs oneDNN and C++")
+def test_a_user_can_still_compile_a_layer_that_uses_onednn():
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(256, 300), torch.randn(2, 5, 256, requires_grad=True)
+
+    def results():
+        output = layer(hidden)
+        return output, torch.autograd.grad(output.square().sum(), [hidden, *layer.parameters()])
+
+    expected = results()
+    onednn.use_onednn(layer)
+    layer.forward = torch.compile(layer.forward, dynamic=True, fullgraph=True)
+    assert_close(results(), expected, rtol=1e-3, atol=1e-4)
+
+
 def update(zoo, folder, **options):
     options |= {"lmbda": 0.5, "seq_kd": True, "temperature": 0.0, "gradient_accumulation_steps": 2, "max_steps": 3}
     trainer = tiny.gkd(zoo, folder, data=tiny.chats(21), trainer={"peft_config": tiny.lora()}, **options)
@@ -123,6 +139,21 @@ def test_torch_compile_compiles_both_models_layers_and_not_again_for_each_batch(
     for model in (trainer.model.get_base_model(), trainer.teacher_model):
         assert all(layer._compiled_call_impl for layer in model.model.layers)
     assert_close(weights, update(zoo, tmp_path / "plain", learning_rate=0.05)[1], rtol=1e-3, atol=1e-4)
+
+
+def test_torch_compile_compiles_no_more_for_a_deep_model_than_for_a_shallow_one(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(onednn, "_LEAST_WEIGHTS", 100)
+    counts = torch._dynamo.utils.counters["stats"]
+
+    def graphs(layers):
+        torch.compiler.reset()
+        counts.clear()
+        student, teacher = (tiny.model(num_hidden_layers=layers) for _ in range(2))
+        parts = {"peft_config": tiny.lora(), "processing_class": tiny.tokenizer()}
+        tiny.gkd(zoo, tmp_path, student, teacher, trainer=parts, torch_compile_backend="eager").train()
+        return counts["unique_graphs"]
+
+    assert 0 < graphs(2) == graphs(5)
 
 
 @pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is only for Linux")
