@@ -40,6 +40,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "on-policy": ON_POLICY,
     "trl-on-policy": ON_POLICY,
     "mixed": {"lmbda": 0.5, "seq_kd": True, "temperature": 0.5},
+    "mixed-answers": {"lmbda": 0.5, "temperature": 0.5},
     "reused": ON_POLICY | {"num_iterations": 2},
     "rewarded": ON_POLICY | {"reward_funcs": ["answer_match"], "num_generations": 4},
     "prompted": PROMPTED,
