@@ -8,7 +8,7 @@ teacher_model_init_kwargs:
 dataset_name: trl-lib/Capybara
 output_dir: runs/gkd_qlora
 
-lmbda: 0.5  # 1.0 if the rows have no answers.
+lmbda: 1.0  # Below 1, it also trains on the rows' answers.
 beta: 0.5
 max_new_tokens: 512
 max_length: 2048

@@ -20,6 +20,7 @@ from ..data.sources import has_splits, load_source
 from ..data.summary import STREAM_ROWS, Summary, summarized
 from ..evaluation.text import final_number, valid_json
 from ..losses.functional import IGNORE
+from ..models.shrink import LAYER_MAP
 from ..setup.encoders import encoder_of
 from ..setup.plan import Plan
 from ..setup.planning import make_plan
@@ -121,9 +122,12 @@ def _look_at(plan: Plan, source: str) -> Data:
 
 def _method(plan: Plan, data: Data) -> list[Line]:
     if not plan.must_learn_to_stop:
-        if data.all_answered:
+        if not data.all_answered:
+            return [("lmbda", 1.0, "Not every row has an answer, so the student learns on its own samples.")]
+        # The evidence for on-policy alone, in docs/results.md, is from a whole causal student.
+        if plan.student.config.is_encoder_decoder or hasattr(plan.student.config, LAYER_MAP):
             return [("lmbda", 0.5, "Half the steps use the student's own samples, and half the file's answers.")]
-        return [("lmbda", 1.0, "Not every row has an answer, so the student learns on its own samples.")]
+        return [("lmbda", 1.0, "The student learns on its own samples. Below 1, it also trains on the file's answers.")]
     lines: list[Line] = [("lmbda", 0.5, "Half the steps use the student's own samples.")]
     if not data.all_answered:
         lines.append(("seq_kd", True, "Not every row has an answer, so the teacher writes the others."))

@@ -33,7 +33,11 @@ def write(rows):
     ("models", "row", "expected"),
     [
         (("student", "teacher"), lambda q, a: {"prompt": q}, {"lmbda": 1.0, "dataset_columns": {"question": "prompt"}}),
-        (("student", "teacher"), lambda q, a: {"question": q, "answer": "7"}, {"eval_metrics": ["answer_match"]}),
+        (
+            ("student", "teacher"),
+            lambda q, a: {"question": q, "answer": "7"},
+            {"lmbda": 1.0, "eval_metrics": ["answer_match"]},
+        ),
         (("t5", "t5_teacher"), lambda q, a: {"prompt": q, "completion": a}, {"lmbda": 0.5}),
     ],
 )
@@ -48,6 +52,13 @@ def test_the_printed_command_trains_and_scores(zoo, capsys, models, row, expecte
     assert results.task_metrics == recipe["eval_metrics"] and len(results.columns[1].rows) == 2
     with pytest.raises(ValueError, match="exists already"):
         run(["init", "--student=a", "--teacher=b", "--data=c"])
+
+
+def test_a_shrunk_student_also_trains_on_the_answers(zoo):
+    run(["shrink", str(zoo / "teacher"), "shrunk", "--layers", "1"])
+    data = write([{"question": q, "answer": a} for q, a in tiny.pairs(20)])
+    run(["init", "--student", "shrunk", "--teacher", str(zoo / "teacher"), "--data", data])
+    assert yaml.safe_load(Path("recipe.yaml").read_text())["lmbda"] == 0.5
 
 
 def test_a_teacher_that_fits_on_no_card_is_sharded(zoo, capsys):
