@@ -51,7 +51,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 DTYPE = "bfloat16" if CUDA else "float32"
 FOLDER = RESULTS / "quality"
-KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_", "reward")
+KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_", "reward", "share/")
 
 
 def loaded(name: str) -> Any:
@@ -121,6 +121,8 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": curve.tokenizer, "callbacks": [curve]}
     options |= METHODS[run.method] | settings
+    if 0 < options.get("lmbda", 0) < 1:  # A source is drawn for each micro-batch, and a short run needs many draws.
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": task.rows_a_step // 2}
     options |= {"logging_strategy": "steps", "logging_steps": options["max_steps"]}
     if options.pop("prompted", False):
         options["teacher_system_prompt"] = task.system_prompt

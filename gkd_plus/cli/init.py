@@ -121,18 +121,24 @@ def _look_at(plan: Plan, source: str) -> Data:
 
 
 def _method(plan: Plan, data: Data) -> list[Line]:
-    if not plan.must_learn_to_stop:
-        if not data.all_answered:
-            return [("lmbda", 1.0, "Not every row has an answer, so the student learns on its own samples.")]
-        # The evidence for on-policy alone, in docs/results.md, is from a whole causal student.
-        if plan.student.config.is_encoder_decoder or hasattr(plan.student.config, LAYER_MAP):
-            return [("lmbda", 0.5, "Half the steps use the student's own samples, and half the file's answers.")]
-        return [("lmbda", 1.0, "The student learns on its own samples. Below 1, it also trains on the file's answers.")]
-    lines: list[Line] = [("lmbda", 0.5, "Half the steps use the student's own samples.")]
+    config = plan.student.config
+    if plan.must_learn_to_stop:
+        forward_kl: Line = ("beta", 0.0, "The student has yet to learn to end its turn. That takes forward KL,")
+        return [*_half_on_policy(data), forward_kl, ("lora_modules_to_save", ["lm_head"], "and a trained head.")]
+    if hasattr(config, LAYER_MAP):
+        return [*_half_on_policy(data), ("beta", 0.0, "Forward KL, as a shrunk student starts far from its teacher.")]
     if not data.all_answered:
-        lines.append(("seq_kd", True, "Not every row has an answer, so the teacher writes the others."))
-    lines.append(("beta", 0.0, "The student has yet to learn to end its turn. That takes forward KL,"))
-    return [*lines, ("lora_modules_to_save", ["lm_head"], "and a trained head.")]
+        return [("lmbda", 1.0, "Not every row has an answer, so the student learns on its own samples.")]
+    if config.is_encoder_decoder:  # The evidence for on-policy alone, in docs/results.md, is from a causal student.
+        return _half_on_policy(data)
+    return [("lmbda", 1.0, "The student learns on its own samples. Below 1, it also trains on the file's answers.")]
+
+
+def _half_on_policy(data: Data) -> list[Line]:
+    if data.all_answered:
+        return [("lmbda", 0.5, "Half the steps use the student's own samples, and half the file's answers.")]
+    half: Line = ("lmbda", 0.5, "Half the steps use the student's own samples.")
+    return [half, ("seq_kd", True, "Not every row has an answer, so the teacher writes the others.")]
 
 
 def _rounded_up(value: float, multiple: int) -> int:

@@ -54,11 +54,13 @@ def test_the_printed_command_trains_and_scores(zoo, capsys, models, row, expecte
         run(["init", "--student=a", "--teacher=b", "--data=c"])
 
 
-def test_a_shrunk_student_also_trains_on_the_answers(zoo):
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_shrunk_student_does_not_train_on_its_own_samples_alone(zoo, answered):
     run(["shrink", str(zoo / "teacher"), "shrunk", "--layers", "1"])
-    data = write([{"question": q, "answer": a} for q, a in tiny.pairs(20)])
+    data = write([{"question": q} | ({"answer": a} if answered else {}) for q, a in tiny.pairs(20)])
     run(["init", "--student", "shrunk", "--teacher", str(zoo / "teacher"), "--data", data])
-    assert yaml.safe_load(Path("recipe.yaml").read_text())["lmbda"] == 0.5
+    recipe = yaml.safe_load(Path("recipe.yaml").read_text())
+    assert (recipe["lmbda"], recipe["beta"], recipe.get("seq_kd", False)) == (0.5, 0.0, not answered)
 
 
 def test_a_teacher_that_fits_on_no_card_is_sharded(zoo, capsys):
