@@ -123,9 +123,11 @@ def machines_share(folder: str | Path) -> bool:
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether calling `model` involves the other ranks."""
-    return any(isinstance(module, FSDPModule) for module in model.modules()) or any(
-        hasattr(parameter, "ds_id") for parameter in model.parameters()
-    )
+    return any(isinstance(module, FSDPModule) for module in model.modules()) or has_zero3_weights(model)
+
+
+def has_zero3_weights(model: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
 def full_shape(parameter: Tensor) -> torch.Size:

@@ -6,7 +6,7 @@ from torch import nn
 from transformers import TrainingArguments
 from transformers.integrations.liger import apply_liger_kernel
 
-from ..distributed import is_sharded, note
+from ..distributed import has_zero3_weights, is_sharded, note
 from ..models.layers import repeated_layers
 from ..models.lora import use_lean_lora
 from ..models.onednn import use_onednn
@@ -39,7 +39,7 @@ def quicken_teacher(args: TrainingArguments, teacher: nn.Module) -> None:
 
 def _fetches_weights(model: nn.Module) -> bool:
     """Whether ZeRO-3 or accelerate's offloading has wrapped each of its modules."""
-    return any(hasattr(parameter, "ds_id") or parameter.is_meta for parameter in model.parameters())
+    return has_zero3_weights(model) or any(parameter.is_meta for parameter in model.parameters())
 
 
 def _quicken(args: TrainingArguments, model: nn.Module, sharded: bool, compiles: bool) -> None:

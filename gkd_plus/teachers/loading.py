@@ -29,7 +29,7 @@ from transformers import (
 from trl.models import prepare_deepspeed
 
 from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
-from ..distributed import is_sharded, note, together, world_size
+from ..distributed import has_zero3_weights, is_sharded, note, together, world_size
 from ..models.layers import repeated_layers
 from ..models.tying import is_tied
 from . import adapters
@@ -151,7 +151,7 @@ def load_teacher(
                     adapters.find_adapter(teacher, kwargs),
                 )
                 teacher = adapter.load(load, trainable=False) if adapter else load(teacher, **kwargs)
-    elif any(hasattr(parameter, "ds_id") for parameter in teacher.parameters()):
+    elif has_zero3_weights(teacher):
         # Loaded under the student's ZeRO-3 settings: its shards are DeepSpeed's, and need DeepSpeed's hooks.
         return prepare_deepspeed(teacher, accelerator).module.eval()
     teacher.eval()
