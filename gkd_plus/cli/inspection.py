@@ -161,10 +161,8 @@ def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
         window = min(window, plan.generation.generation_batch_size)
     tokens = args.per_device_train_batch_size * length
     sampled = window * length * plan.generates
-    batches = args.gradient_accumulation_steps
-    work = Work(
-        tokens, sampled, args.activation_checkpointing, batches > 1, batches * tokens, args.teacher_tokens_at_once
-    )
+    step_tokens = args.gradient_accumulation_steps * tokens
+    work = Work(tokens, sampled, args.activation_checkpointing, step_tokens, args.teacher_tokens_at_once)
     layouts = estimate(student, as_one(teachers), ranks, work)
     print(f"\nEstimated GiB on each of {ranks} ranks (computed, not measured; `--ranks` changes the count):")
     print(table({part: {name: f"{row[part]:.1f}" for name, row in layouts.items()} for part in layouts["ddp"]}))

@@ -61,7 +61,7 @@ def fit(machine: Machine, student: Size, teacher: Size, length: int) -> Fit:
     ]
     for layout, launcher, options in layouts:
         for batch, checkpointing in choices:
-            work = Work(batch * length, rows * length, checkpointing, batch < rows, rows * length)
+            work = Work(batch * length, rows * length, checkpointing, rows * length)
             parts = estimate(student, teacher, machine.count, work)[layout]
             if options.get("teacher_offload"):
                 parts["teacher"] = teacher.live / 2**30

@@ -45,9 +45,12 @@ class Work:
     tokens: int  # In a micro-batch.
     sampled_tokens: int  # In the KV cache. 0 if the student does not sample.
     checkpointing: bool
-    accumulates: bool  # Whether a step has several micro-batches.
-    step_tokens: int = 0  # In all of them.
+    step_tokens: int  # In all of a step's micro-batches.
     tokens_at_once: int = TokenOptions.teacher_tokens_at_once
+
+    @property
+    def accumulates(self) -> bool:
+        return self.step_tokens > self.tokens
 
 
 def measure(config: PreTrainedConfig, kwargs: dict[str, Any], peft_config: PeftConfig | None = None) -> Size:
