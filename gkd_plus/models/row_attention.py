@@ -28,9 +28,9 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 _sdpa = AttentionInterface()["sdpa"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class RowLengths:
-    """Not a tuple, for each new value of which the layers that hand it on would be compiled again."""
+    """Not a tuple and not frozen: torch would look inside, and compile the layers again for each new content."""
 
     shared: int
     rest: list[int]
