@@ -71,10 +71,10 @@ class SafeCheckpoints(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         save_on_each_machine_if_apart(self.args, self.accelerator)
-        trained = [p for p in self.model.parameters() if p.requires_grad]
         with together():
             if self.args.should_save:
-                size = sum(full_shape(p).numel() * p.element_size() for p in trained)
+                # No variable may hold the parameters: it would keep them whole after FSDP has sharded them.
+                size = sum(full_shape(p).numel() * p.element_size() for p in self.model.parameters() if p.requires_grad)
                 refuse_unless_writable(Path(self.args.output_dir), size)
         checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
         self.__dict__.pop("_run_settings", None)

@@ -23,6 +23,7 @@ from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshar
 from gkd_plus.models.projections import PREFIX
 from tests import tiny, watch
 from tests.ranks.ahead import a_sharded_teacher_is_gathered_once_a_step
+from tests.ranks.freed import the_weights_that_fsdp_replaces_are_freed
 from tests.ranks.images import images_while_sampling_sharded, images_with_a_trained_tower, images_with_lora
 from tests.ranks.rollouts import (
     a_rollout_resumes_and_a_failing_reward_ends_every_rank,
@@ -526,6 +527,14 @@ LAUNCHES = {
     ],
     ("zero2", 2): [*EQUAL, *RESUMED],
     ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED, *SEQ2SEQ],
-    ("fsdp2", 2): [*EQUAL, compiled_layers, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED],
+    ("fsdp2", 2): [
+        *EQUAL,
+        compiled_layers,
+        the_weights_that_fsdp_replaces_are_freed,
+        *TEACHERS,
+        *ROLLOUTS,
+        *IMAGES,
+        *RESUMED,
+    ],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }
