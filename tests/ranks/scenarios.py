@@ -412,7 +412,7 @@ def a_sharded_teacher_with_another_tokenizer(at):
     """Beside one with the student's. Both write too, and one rank's micro-batch often has no row for one of them."""
     teachers = {"other": str(at.zoo / "other_family"), "same": str(at.zoo / "teacher")}
     options = {"align_tokenizers": True, "teacher_sharding": "shard", "lmbda": 0.5, "seq_kd": True, "temperature": 0.0}
-    options |= {"gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential", "learning_rate": 0.05}
+    options |= {"gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential", "learning_rate": 0.2}
     extra = {"eval_dataset": with_teachers(chats(5, 1), list(teachers))}
     return outcome(at.gkd("tied", teachers, with_teachers(chats(9), list(teachers)), extra, **options))
 
