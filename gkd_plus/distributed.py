@@ -36,6 +36,12 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", rank())) if dist.is_initialized() else 0
 
 
+def leave_the_other_ranks() -> None:
+    """torch asks for this before a rank exits. Its threads may otherwise abort a process that has finished."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def note(message: str) -> None:
     """Tell the user something, once for all ranks."""
     if rank() == 0:

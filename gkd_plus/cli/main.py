@@ -1,6 +1,7 @@
 """The `gkd-plus` command."""
 
 import argparse
+import atexit
 import logging
 import os
 import sys
@@ -121,6 +122,7 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
     if options.command == "check":  # Some libraries look for kernels on the hub as they are imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help, usage errors and reports do not wait for torch.
+    from ..distributed import leave_the_other_ranks
     from . import cache, check, evaluate, generate, init, inspection, recipe, shrink, train
 
     if options.command in _TRAINING:
@@ -139,6 +141,7 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
         check.check(options.use_cpu)
     else:
         shrink.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
+    atexit.register(leave_the_other_ranks)  # Not after an error, when it could wait for ranks that are still at work.
 
 
 def main(*command: str) -> None:
