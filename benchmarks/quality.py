@@ -51,7 +51,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 DTYPE = "bfloat16" if CUDA else "float32"
 FOLDER = RESULTS / "quality"
-KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_", "reward", "share/")
+KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_", "reward", "share/", "tools/")
 
 
 def loaded(name: str) -> Any:
@@ -71,8 +71,13 @@ def scores(model: Any, tokenizer: Any, task: Task, rows: Rows, prompted: bool = 
     drawn = greedy(model, tokenizer, task, rows, prompted)
     texts = tokenizer.batch_decode(drawn, skip_special_tokens=True)
     values = [COMPARISONS[task.metric](text, row["answer"]) for text, row in zip(texts, rows, strict=True)]
-    score, stop_rate = score_of(values), statistics.fmean(ids[-1] == tokenizer.eos_token_id for ids in drawn)
-    print(f"{task.metric} {score}, stop rate {stop_rate:.2f}. The first samples: {texts[:4]}", flush=True)
+    found = summary(values, statistics.fmean(ids[-1] == tokenizer.eos_token_id for ids in drawn))
+    print(f"{task.metric}: {found}. The first samples: {texts[:4]}", flush=True)
+    return found
+
+
+def summary(values: list[float], stop_rate: float) -> dict[str, Any]:
+    score = score_of(values)
     return {
         "score": round(score.mean, 4),
         "interval": [round(score.low, 4), round(score.high, 4)],
@@ -138,6 +143,10 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     return trainer.state.log_history[0]
 
 
+def settings_of(assignments: list[str]) -> dict[str, Any]:
+    return {key: yaml.safe_load(value) for key, _, value in (each.partition("=") for each in assignments)}
+
+
 def new_key(task: str, method: str, settings: dict[str, Any], split: str, seed: int) -> dict[str, Any] | None:
     """What names a result. None if there is such a result already."""
     if settings and split == "test":
@@ -150,15 +159,15 @@ def new_key(task: str, method: str, settings: dict[str, Any], split: str, seed: 
     return key
 
 
-def keep(task: str, key: dict[str, Any], settings: dict[str, Any], curve: Curve, logs: dict[str, Any]) -> None:
+def keep(task: str, key: dict[str, Any], settings: dict[str, Any], curve: list[dict], logs: dict[str, Any]) -> None:
     own = {name: round(x, 4) for name, x in logs.items() if name.startswith(KEPT_LOGS)}
-    result = key | {"settings": settings, "hardware": hardware(), "curve": curve.curve, "logs": own}
+    result = key | {"settings": settings, "hardware": hardware(), "curve": curve, "logs": own}
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / f"{task}.json").write_text("[\n" + ",\n".join(map(json.dumps, [*kept(task), result])) + "\n]\n")
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = {key: yaml.safe_load(value) for key, _, value in (each.partition("=") for each in args.set)}
+    settings = settings_of(args.set)
     if (key := new_key(args.task, args.method, settings, args.split, args.seed)) is None:
         return
     task, tokenizer = TASKS[args.task](args.data), AutoTokenizer.from_pretrained(STUDENT)
@@ -171,7 +180,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         with tempfile.TemporaryDirectory() as folder:
             logs = trained(args, task, settings, curve, folder)
-    keep(args.task, key, METHODS.get(args.method, {}) | settings, curve, logs)
+    keep(args.task, key, METHODS.get(args.method, {}) | settings, curve.curve, logs)
 
 
 def kept(task: str) -> list[dict[str, Any]]:

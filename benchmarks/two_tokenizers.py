@@ -12,7 +12,6 @@ from typing import Any
 
 import quality
 import step
-import yaml
 from datasets import Dataset
 from harness import CUDA, medians, one_gpu, save
 from peft import LoraConfig
@@ -89,7 +88,7 @@ def answered(task: Task) -> list[dict[str, Any]]:
 
 
 def score(args: argparse.Namespace, method: str, seed: int, folder: str) -> None:
-    task, settings = fields(None), {key: yaml.safe_load(x) for key, _, x in (each.partition("=") for each in args.set)}
+    task, settings = fields(None), quality.settings_of(args.set)
     if (key := quality.new_key("fields", method, settings, args.split, seed)) is None:
         return
     rows: Rows = task.splits[args.split]
@@ -97,14 +96,14 @@ def score(args: argparse.Namespace, method: str, seed: int, folder: str) -> None
     if method in ("base", "teacher"):
         model = quality.loaded(TEACHER if method == "teacher" else STUDENT)
         curve.curve.append({"step": 0, "seconds": 0.0} | quality.scores(model, curve.tokenizer, task, rows))
-        return quality.keep("fields", key, {}, curve, {})
+        return quality.keep("fields", key, {}, curve.curve, {})
     options = {"per_device_train_batch_size": task.rows_a_step // 2, "gradient_accumulation_steps": 2, "seed": seed}
     options |= (
         {"max_steps": task.steps, "logging_steps": task.steps, "learning_rate": 2e-3} | METHODS[method] | settings
     )
     trainer = build(method, answered(task), folder, task.new_tokens, options, callbacks=[curve])
     trainer.train()
-    quality.keep("fields", key, METHODS[method] | settings, curve, trainer.state.log_history[0])
+    quality.keep("fields", key, METHODS[method] | settings, curve.curve, trainer.state.log_history[0])
 
 
 def time_case(args: argparse.Namespace, folder: str) -> None:
