@@ -50,8 +50,15 @@ METHODS: dict[str, dict[str, Any]] = {
     "sampled-token": PROMPTED | {"distillation_mode": "sampled_token", "beta": 1.0, "temperature": 1.0},
 }
 DTYPE = "bfloat16" if CUDA else "float32"
+# What every scored run gives its trainer.
+OPTIONS = {"use_cpu": not CUDA, "bf16": CUDA, "report_to": "none", "save_strategy": "no"}
+OPTIONS |= {"activation_checkpointing": False, "disable_tqdm": True}
 FOLDER = RESULTS / "quality"
 KEPT_LOGS = ("teacher_", "time/", "completion_", "aligned_", "policy_", "reward", "share/", "tools/")
+
+
+def lora() -> LoraConfig:
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
 def loaded(name: str) -> Any:
@@ -110,10 +117,9 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     """Returns the run's own logs, as means over all steps."""
     from datasets import Dataset
 
-    options = {"use_cpu": not CUDA, "bf16": CUDA, "report_to": "none", "save_strategy": "no", "seed": run.seed}
+    options = OPTIONS | {"seed": run.seed}
     options |= {"model_init_kwargs": {"dtype": DTYPE}, "teacher_model_init_kwargs": {"dtype": DTYPE}}
     options |= {"per_device_train_batch_size": task.rows_a_step, "max_steps": task.steps, "learning_rate": 1e-3}
-    options |= {"activation_checkpointing": False, "disable_tqdm": True}
     rows: list[Any] = task.splits["train"]
     if library := DISTILLATION.get(run.method):
         kind, config = library.DistillationTrainer, library.DistillationConfig
@@ -123,7 +129,6 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     else:
         kind, config = gkd_plus.GKDTrainer, gkd_plus.GKDConfig
         options["max_new_tokens"] = task.new_tokens
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": curve.tokenizer, "callbacks": [curve]}
     options |= METHODS[run.method] | settings
     if 0 < options.get("lmbda", 0) < 1:  # A source is drawn for each micro-batch, and a short run needs many draws.
@@ -138,9 +143,14 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
     teacher: str | None = TEACHER
     if "teacher_model_kind" in options:
         teacher = options["teacher_model_init_kwargs"] = None
-    trainer = kind(model=STUDENT, teacher_model=teacher, args=config(folder, **options), peft_config=lora, **parts)
+    trainer = kind(model=STUDENT, teacher_model=teacher, args=config(folder, **options), peft_config=lora(), **parts)
     trainer.train()
     return trainer.state.log_history[0]
+
+
+def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", choices=("validation", "test"), default="validation")
+    parser.add_argument("--set", nargs="+", default=[], metavar="OPTION=VALUE", help="options to try instead")
 
 
 def settings_of(assignments: list[str]) -> dict[str, Any]:
@@ -219,9 +229,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("method", nargs="?", choices=[*UNTRAINED, *METHODS])
-    parser.add_argument("--split", choices=("validation", "test"), default="validation")
+    add_tuning_flags(parser)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--set", nargs="+", default=[], metavar="OPTION=VALUE", help="options to try instead")
     parser.add_argument("--points", type=int, default=3, help="how many times the student is scored")
     parser.add_argument("--data", type=Path, help="the folder of a task's public data")
     parser.add_argument("--server_url", help="for the methods whose teacher is on a server")

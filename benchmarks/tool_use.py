@@ -11,8 +11,6 @@ from typing import Any
 
 import quality
 from datasets import Dataset
-from harness import CUDA
-from peft import LoraConfig
 from quality import DTYPE, STUDENT, TEACHER
 from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
@@ -23,8 +21,7 @@ import gkd_plus
 TUNED_TEACHER = Path("runs/tool_use/teacher")
 SIZES = {"teacher": 128, "train": 320, "validation": 50, "test": 100}
 QUESTIONS = ["What is {} times {}?", "Multiply {} by {}.", "A box holds {} nails. How many are in {} boxes?"]
-COMMON = {"use_cpu": not CUDA, "bf16": CUDA, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-COMMON |= {"model_init_kwargs": {"dtype": DTYPE}, "activation_checkpointing": False, "logging_steps": 4}
+COMMON = quality.OPTIONS | {"model_init_kwargs": {"dtype": DTYPE}, "logging_steps": 4}
 SETTINGS = {"max_steps": 32, "per_device_train_batch_size": 4, "learning_rate": 2e-3, "beta": 0.0}
 
 
@@ -64,8 +61,7 @@ def parts() -> dict[str, Any]:
     """SmolLM2's own template shows no tools. Qwen2.5's does, and marks turns with the same tokens."""
     tokenizer = AutoTokenizer.from_pretrained(STUDENT)
     tokenizer.chat_template = qwen2_5_chat_template
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    return {"processing_class": tokenizer, "peft_config": lora}
+    return {"processing_class": tokenizer, "peft_config": quality.lora()}
 
 
 def tune_teacher(folder: str) -> None:
@@ -108,8 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", help="out of base, teacher and student")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--split", choices=("validation", "test"), default="validation")
-    parser.add_argument("--set", nargs="+", default=[], metavar="OPTION=VALUE", help="options to try instead")
+    quality.add_tuning_flags(parser)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if not TUNED_TEACHER.exists():

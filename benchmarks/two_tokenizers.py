@@ -13,8 +13,7 @@ from typing import Any
 import quality
 import step
 from datasets import Dataset
-from harness import CUDA, medians, one_gpu, save
-from peft import LoraConfig
+from harness import medians, one_gpu, save
 from quality import DTYPE, TEACHER
 from tasks import Rows, Task, fields
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
@@ -48,16 +47,14 @@ def tokenizer_of(name: str) -> Any:
 
 
 def build(method: str, rows: list[Any], folder: str, new_tokens: int, options: dict[str, Any], **parts: Any) -> Any:
-    options = {"use_cpu": not CUDA, "bf16": CUDA, "report_to": "none", "save_strategy": "no"} | options
-    options |= {"activation_checkpointing": False, "disable_tqdm": True}
+    options = quality.OPTIONS | options
     set_seed(options.get("seed", 0))
     student, tokenizer = AutoModelForCausalLM.from_pretrained(STUDENT, dtype=DTYPE), tokenizer_of(STUDENT)
     if method == "same_tokenizer":  # The same work. Its text is nonsense, and like distilgpt2's it does not stop.
         tokenizer = tokenizer_of(TEACHER)
         student.resize_token_embeddings(len(tokenizer))
         student.generation_config.eos_token_id = tokenizer.eos_token_id
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    parts |= {"model": student, "processing_class": tokenizer, "peft_config": lora}
+    parts |= {"model": student, "processing_class": tokenizer, "peft_config": quality.lora()}
     parts["train_dataset"] = Dataset.from_list(rows)
     if method == "fine-tuning":
         parts["train_dataset"] = parts["train_dataset"].map(_prompt_and_completion, remove_columns="messages")
@@ -119,8 +116,7 @@ if __name__ == "__main__":
     scoring, timing = jobs.add_parser("score"), jobs.add_parser("step")
     scoring.add_argument("methods", nargs="*", help=f"out of base, teacher, {', '.join(METHODS)}")
     scoring.add_argument("--seeds", type=int, nargs="+", default=[0])
-    scoring.add_argument("--split", choices=("validation", "test"), default="validation")
-    scoring.add_argument("--set", nargs="+", default=[], metavar="OPTION=VALUE", help="options to try instead")
+    quality.add_tuning_flags(scoring)
     scoring.add_argument("--points", type=int, default=1, help="how many times the student is scored")
     timing.add_argument("data", type=Path, help="JSONL with `question` and `answer`, such as GSM8K")
     for name, default in {"batch": 4, "new_tokens": 64, "steps": 2, "repeats": 1}.items():
