@@ -22,6 +22,10 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
@@ -30,7 +34,6 @@ from transformers import (
     TrainingArguments,
     modeling_utils,
 )
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import deepspeed
 from trl.import_utils import TRLExperimentalWarning
 from trl.trainer.utils import create_model_from_path
@@ -230,17 +233,20 @@ def checkpoint_files(name: str, kwargs: dict[str, Any]) -> list[str]:
     return files
 
 
-def load_weights_into_shards(model: PreTrainedModel, name: str, kwargs: dict[str, Any], device: torch.device) -> None:
-    """Fill a sharded model on the meta device. transformers reads only this rank's slice of each DTensor.
+@contextmanager
+def weights_taken_as_they_load(take: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[None]:
+    """`from_pretrained` hands each weight to `take` once it is renamed, converted and cast, and keeps what it returns.
 
     `from_pretrained(distributed_config=...)` does the same, but always onto the GPU, which defeats offloading.
     """
-    config = modeling_utils.LoadStateDictConfig(
-        pretrained_model_name_or_path=name,
-        device_map={"": device},
-        dtype=model.config.dtype,
-        dtype_plan=model._get_dtype_plan(model.config.dtype),  # Layers that stay in fp32, such as an fp16 T5's `wo`.
-        weight_mapping=get_model_conversion_mapping(model, kwargs.get("key_mapping"), None),
-    )
-    info, _ = model._load_pretrained_model(model, None, checkpoint_files(name, kwargs), config)
-    model._finalize_model_loading(model, config, info)
+
+    def hook(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+        if weight.is_meta or not getattr(weight, "_is_hf_initialized", False):  # It is not from the checkpoint.
+            return weight
+        kept = take(weight)
+        vars(kept)["_is_hf_initialized"] = True
+        return kept
+
+    registered = register_module_parameter_registration_hook(hook)  # type: ignore[arg-type]
+    with registered, patch_environment(hf_deactivate_async_load="true"):
+        yield

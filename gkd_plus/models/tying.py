@@ -15,11 +15,6 @@ def without_peft(model: nn.Module) -> PreTrainedModel:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def is_tied(model: nn.Module, parameter: nn.Parameter) -> bool:
-    """Whether `model` holds the parameter under more than one name."""
-    return any(model.get_parameter(names[0]) is parameter for names in find_tied_parameters(model))
-
-
 def _untie(model: nn.Module, layers: list[nn.Module]) -> None:
     """Give its own copy to each user of a tied parameter that one of `layers` holds."""
     held = {parameter for layer in layers for parameter in layer.parameters()}

@@ -19,13 +19,14 @@ from ..teachers.aligned import AlignedTeacher
 from ..teachers.averaged import AveragedTeacher
 from ..teachers.cached import CachedTeacher
 from ..teachers.identity import is_checkpoint, teacher_fingerprint
-from ..teachers.loading import load_teacher, shard_model
+from ..teachers.loading import load_teacher
 from ..teachers.local import Borrowed, LocalTeacher
 from ..teachers.lone_head import read_head
 from ..teachers.narrowed import NarrowedTeacher
 from ..teachers.prompted import PromptedTeacher
 from ..teachers.routed import RoutedTeacher
 from ..teachers.served import ExactTeacher, TopKTeacher
+from ..teachers.sharding import shard_model
 from ..types import Teacher
 from .encoders import row_aligner, teacher_prompt
 from .launch import student_is_sharded

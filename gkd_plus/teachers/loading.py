@@ -1,24 +1,15 @@
-"""Loads the teacher: whole, sharded over the ranks, or offloaded.
+"""Loads the teacher: whole, sharded over the ranks, or offloaded."""
 
-A sharded teacher always uses FSDP2 on its own, whatever the student uses.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator, cpu_offload
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
@@ -28,13 +19,12 @@ from transformers import (
 )
 from trl.models import prepare_deepspeed
 
-from .._compat import HUB_KEYS, load_weights_into_shards, outside_student_sharding
+from .._compat import outside_student_sharding
 from ..distributed import has_zero3_weights, is_sharded, note, together, world_size
-from ..models.layers import repeated_layers
-from ..models.tying import is_tied
 from . import adapters
 from .compatibility import ModelInfo
 from .hub import find_file
+from .sharding import load_sharded, shard_model
 
 
 def loading_kwargs(given: dict[str, Any] | str | None, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -141,15 +131,14 @@ def load_teacher(
 ) -> nn.Module:
     device = accelerator.device
     if isinstance(teacher, str):
+        load = partial(_load_every_weight, _auto_class(info.config, info.eyes is not None))
         with outside_student_sharding():
             if shard:
-                return _load_sharded(teacher, info, kwargs, offload, device).eval()
+                vocab = info.config.get_text_config(decoder=True).vocab_size
+                return load_sharded(partial(load, teacher), kwargs, vocab, offload, device).eval()
             with together():
                 kwargs = {"device_map": {"": "cpu" if offload else device}} | kwargs
-                load, adapter = (
-                    _auto_class(info.config, info.eyes is not None).from_pretrained,
-                    adapters.find_adapter(teacher, kwargs),
-                )
+                adapter = adapters.find_adapter(teacher, kwargs)
                 teacher = adapter.load(load, trainable=False) if adapter else load(teacher, **kwargs)
     elif has_zero3_weights(teacher):
         # Loaded under the student's ZeRO-3 settings: its shards are DeepSpeed's, and need DeepSpeed's hooks.
@@ -165,56 +154,13 @@ def load_teacher(
     return teacher if placed else teacher.to(device)
 
 
-def _load_sharded(name: str, info: ModelInfo, kwargs: dict[str, Any], offload: bool, device: torch.device) -> nn.Module:
-    overrides = {k: v for k, v in kwargs.items() if k not in ("dtype", "device_map")}
-    with together():
-        config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **overrides)
-        options = {k: v for k, v in kwargs.items() if k.endswith("_implementation") or k == "trust_remote_code"}
-        if unknown := (set(unused) & set(kwargs)) - {*options, *HUB_KEYS, "variant", "use_safetensors", "key_mapping"}:
-            note(f"A sharded teacher is loaded without {sorted(unknown)}.")
-        model = skeleton(config, info.eyes is not None, dtype=teachers_dtype(config, kwargs), **options)
-    model.generation_config = info.generation_config
-    shard_model(model, offload, device)
-    with _in_host_memory(model) if offload else nullcontext(), together():
-        load_weights_into_shards(model, name, kwargs, torch.device("cpu") if offload else device)
-    for module in model.modules():
-        for key, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, key, buffer.to(device))
-    return model
-
-
-@contextmanager
-def _in_host_memory(model: nn.Module) -> Iterator[None]:
-    """Loading moves each shard to its mesh's device, so a model that is offloaded loads on a mesh of CPUs."""
-    own = cast(DTensor, next(model.parameters())).device_mesh
-    _change_mesh(model, DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu", mesh_dim_names=("host",)))
-    yield
-    _change_mesh(model, own)
-
-
-def _change_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
-    """Put the shards on `mesh`, one at a time, and leave their data where it is."""
-    for parameter in cast(Iterator[DTensor], model.parameters()):
-        shard = parameter.detach()
-        local = cast(DTensor, shard).to_local()
-        # `from_local` moves any tensor but a meta one, and `empty_like` then gives it memory on the device we choose.
-        outline = DTensor.from_local(
-            local.to("meta"), mesh, parameter.placements, shape=shard.shape, stride=shard.stride()
+def _load_every_weight(auto_class: type[AutoModelForCausalLM], name: str, **kwargs: Any) -> PreTrainedModel:
+    """transformers itself fills a weight that it cannot find with random numbers, and only logs that."""
+    model, report = auto_class.from_pretrained(name, **kwargs | {"output_loading_info": True})
+    if missing := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        raise ValueError(
+            f"The teacher {name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
+            f"{missing[:3]}, so it would be partly random. Name a whole checkpoint of a language model. If its "
+            "weights only have other names, give a `key_mapping` in `teacher_model_init_kwargs`."
         )
-        moved = cast(DTensor, torch.empty_like(outline, device=local.device))
-        moved.to_local().copy_(local)
-        torch.utils.swap_tensors(parameter, nn.Parameter(moved, requires_grad=False))
-
-
-def shard_model(model: PreTrainedModel, offload: bool, device: torch.device) -> nn.Module:
-    """Each layer is gathered for its forward pass alone. The rest, with the head, stays until `reshard`."""
-    model.requires_grad_(False)
-    policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
-    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (world_size(),)), "offload_policy": policy}
-    units = repeated_layers(model)
-    if not is_tied(model, model.get_input_embeddings().weight):
-        units.append(model.get_input_embeddings())
-    for unit in units:
-        fully_shard(unit, reshard_after_forward=True, **options)
-    fully_shard(model, reshard_after_forward=False, **options)
     return model

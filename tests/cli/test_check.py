@@ -47,7 +47,7 @@ def stop_counting_positions(monkeypatch):
 
 
 def fail_to_load(monkeypatch):
-    monkeypatch.setattr(loading, "load_weights_into_shards", lambda *args: 1 / 0)
+    monkeypatch.setattr(loading, "load_sharded", lambda *args: 1 / 0)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from tests.ranks.rollouts import (
     tools_with_different_numbers_of_turns,
 )
 from tests.ranks.setting import Setting, held_share, outcome, same_start
+from tests.ranks.sharded import every_architecture, teachers_whose_weights_are_converted
 from tests.server import serving
 from tests.tiny import chats, logged, weights
 
@@ -59,17 +60,15 @@ def full_tied_with_hidden_states(at):
 
 def lora_tied_with_offloaded_teacher(at):
     options = {"teacher_sharding": "shard", "teacher_offload": True, "activation_checkpointing": False}
-    from_local, moved_to = DTensor.from_local, []
+    from_local, moved = DTensor.from_local, []
 
-    def watched(local, mesh, *args, **kwargs):
-        moved_to.extend([] if local.is_meta else [mesh])
-        return from_local(local, mesh, *args, **kwargs)
+    def watched(local, *args, **kwargs):
+        moved.extend([] if local.is_meta else [local])
+        return from_local(local, *args, **kwargs)
 
     with patch.object(DTensor, "from_local", watched):
         trainer = at.gkd("tied", trainer=at.lora(), gradient_accumulation_steps=3, **options)
-    if world_size() > 1:  # `from_local` moves a tensor to its mesh's device. On a GPU, FSDP's mesh would be the GPU's.
-        fsdp_mesh = next(trainer.teacher_model.parameters()).device_mesh
-        assert moved_to and fsdp_mesh not in moved_to
+    assert not moved  # `from_local` moves a tensor to its mesh's device. On a GPU, FSDP's mesh would be the GPU's.
     return outcome(trainer)
 
 
@@ -475,6 +474,7 @@ def adaptor_with_unused_parameters(at):
     )
 
 
+SWEEPS = [every_architecture]
 EQUAL = [
     full_untied,
     full_tied_with_hidden_states,
@@ -515,6 +515,7 @@ LAUNCHES = {
         *EQUAL,
         cached_teacher,
         a_sharded_teacher_is_gathered_once_a_step,
+        teachers_whose_weights_are_converted,
         compiled_layers,
         *TEACHERS,
         *ROLLOUTS,

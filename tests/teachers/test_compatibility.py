@@ -1,8 +1,18 @@
+import shutil
+from functools import partial
+
 import pytest
+import torch
+from accelerate import Accelerator
 from datasets import Dataset
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gkd_plus import SFTConfig, SFTTrainer
+from gkd_plus.check.training import _group_of_one
+from gkd_plus.distributed import full_tensor
+from gkd_plus.teachers.compatibility import describe
+from gkd_plus.teachers.loading import load_teacher
 from tests import tiny
 from tests.tiny import chat, gkd
 
@@ -62,3 +72,17 @@ def test_a_different_template_warns_and_can_be_adopted(zoo, tmp_path, caplog):
     trainer.train()
     assert trainer.processing_class.chat_template == tiny.CHATML
     assert "[old]" not in trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"])
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_teacher_that_lacks_a_weight_is_refused(zoo, tmp_path, shard):
+    shutil.copytree(zoo / "teacher", tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.last.weight"] = weights.pop("model.norm.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    load = partial(load_teacher, str(tmp_path), describe(str(tmp_path), {}), shard=shard, offload=False)
+    with _group_of_one(torch.device("cpu")):
+        with pytest.raises(ValueError, match=r"lacks 1 of the weights .*model\.norm\.weight.*`key_mapping`"):
+            load({}, accelerator=Accelerator(cpu=True))
+        teacher = load({"key_mapping": {"model.last": "model.norm"}}, accelerator=Accelerator(cpu=True))
+        assert torch.equal(full_tensor(teacher.model.norm.weight), weights["model.last.weight"])
