@@ -8,10 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import SimpleNamespace
+from inspect import signature
+from types import MethodType, SimpleNamespace
 from typing import Any, cast
 
-import torch
 import trl
 from accelerate import Accelerator
 from accelerate.utils import patch_environment
@@ -43,7 +43,7 @@ with warnings.catch_warnings():
     from trl.experimental.gkd import GKDConfig as TrlGKDConfig
     from trl.experimental.gkd import GKDTrainer as TrlGKDTrainer
 
-__all__ = ["TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path"]
+__all__ = ["TorchDispatchMode", "TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path", "tree_leaves"]
 
 HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -128,6 +128,15 @@ def attention_name(config: PreTrainedConfig) -> str:
     return config._attn_implementation or ""
 
 
+def attention_replaced(config: PreTrainedConfig, name: str) -> AbstractContextManager[None]:
+    return shadowed(config, "_attn_implementation_internal", name)
+
+
+# torch 2.11 has no such flag, and needs none.
+_GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+causal_varlen_attention: Callable[..., Any] = partial(varlen_attn, window_size=(-1, 0), **_GROUPED_HEADS)
+
+
 def forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
     """With a device map or offloading, accelerate wraps the real `forward` in one that fetches the weights."""
     return shadowed(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", forward)
@@ -167,6 +176,13 @@ def empty_copy(module: nn.Module, keep_hooks: bool) -> nn.Module:
             state[name] = value.copy() if type(value) in (list, dict, OrderedDict, set) else value
     state.update(training=False, _parameters=dict.fromkeys(module._parameters), _modules=dict.fromkeys(module._modules))
     return copy
+
+
+def keep_fused_forward(module: nn.Module, copy: nn.Module) -> None:
+    """Liger, and the Hub's kernels, bind a `forward` to each layer that they fuse. accelerate binds one to a model."""
+    forward = vars(module).get("forward")
+    if isinstance(forward, MethodType) and forward.__self__ is module and not hasattr(module, "generate"):
+        vars(copy)["forward"] = MethodType(forward.__func__, copy)
 
 
 def submodules(module: nn.Module) -> dict[str, nn.Module]:
@@ -237,7 +253,7 @@ def checkpoint_files(name: str, kwargs: dict[str, Any]) -> list[str]:
 def weights_taken_as_they_load(take: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[None]:
     """`from_pretrained` hands each weight to `take` once it is renamed, converted and cast, and keeps what it returns.
 
-    `from_pretrained(distributed_config=...)` does the same, but always onto the GPU, which defeats offloading.
+    Its threads would read far ahead of that, so they are turned off.
     """
 
     def hook(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:

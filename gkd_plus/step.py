@@ -14,7 +14,7 @@ from .models.scoring import Scorer
 from .rollouts.order import real_rows
 from .stopwatch import Stopwatch
 from .tally import Tally
-from .types import LOGITS, Layout, Rollout, Row, Scores, Teacher, Term, count_targets
+from .types import LOGITS, Grouping, Layout, Rollout, Row, Scores, Teacher, Term, count_targets
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Step:
     terms: list[Term]
     tally: Tally = field(default_factory=Tally)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    grouping: Grouping = regrouped
     rows_are_final: bool = True  # False if `loss` may be given other rows than those that `prepare` returned.
 
     def train(self, model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[list[Row]], step: int) -> None:
@@ -56,7 +57,8 @@ class Step:
     def prepare(self, batches: Sequence[list[Row]], step: int) -> Window:
         """Everything that needs the other ranks happens here, before the first micro-batch."""
         with self.stopwatch.timing("generate"):
-            batches = regrouped(self.rollout.rows(batches, step))
+            batches = self.rollout.rows(batches, step)
+        batches = self.grouping(batches, self.layout)
         rows = real_rows(batches)
         with together():
             self.teacher.expect(rows if self._needs() else [])

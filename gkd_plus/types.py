@@ -68,6 +68,11 @@ class Row:
         """Rows with the same tokens may still show different images."""
         return b"".join(image.digest for image in self.images)
 
+    @property
+    def size(self) -> int:
+        """The tokens that a model runs on."""
+        return len(self.input_ids)
+
     @cached_property
     def supervised(self) -> list[int]:
         """The indices of the labels that get a loss, which are the row's targets. Nothing predicts the first token."""
@@ -98,6 +103,10 @@ class Row:
 
 class Seq2SeqRow(Row):
     """`input_ids` and `prompt` are an encoder-decoder's source, and `labels` are its target."""
+
+    @property
+    def size(self) -> int:
+        return len(self.input_ids) + len(self.labels)
 
     @cached_property
     def supervised(self) -> list[int]:
@@ -188,6 +197,10 @@ class Layout(Protocol):
     """Lays rows out as a model's inputs. Nothing else pads them on their way to the loss."""
 
     def pack(self, rows: Sequence[Row]) -> Packed: ...
+
+
+# Makes a step's micro-batches from those of its rollout, as many on every rank. All ranks call it together.
+Grouping = Callable[[Sequence[list[Row]], Layout], list[list[Row]]]
 
 
 @runtime_checkable

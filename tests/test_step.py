@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import GenerationConfig
 
 from gkd_plus import AlignmentCollator
-from gkd_plus.generation.sampling import Sampling
+from gkd_plus.generation.settings import Sampling
 from gkd_plus.generation.student import StudentWriter
 from gkd_plus.layouts.flat import SharedPrefixLayout
 from gkd_plus.layouts.padded import PaddedLayout

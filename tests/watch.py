@@ -76,3 +76,20 @@ class Logits(TorchDispatchMode):
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and self.vocab in tensor.shape:
                 self.most_tokens = max(self.most_tokens, tensor.numel() // self.vocab)
         return result
+
+
+class Operators(TorchDispatchMode):
+    """Lists the operators that would launch a kernel, each with the shapes and addresses of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+            self.calls.append((func.overloadpacket.__name__, [(each.shape, each.data_ptr()) for each in tensors]))
+        return func(*args, **kwargs or {})
+
+    def names(self):
+        return [name for name, _ in self.calls]

@@ -15,7 +15,9 @@ from ..data.chat import Chat
 from ..data.collator import pad_id
 from ..data.lengths import position_limit
 from ..data.messages import REASONING_KEYS, Message, RowError, with_system_prompt
-from ..generation.sampling import Sampling, derived_seed, sample
+from ..generation.fixed_decoder import FixedShapeDecoder
+from ..generation.sampling import sample
+from ..generation.settings import Sampling, derived_seed
 from ..servers.client import Client, ServerError
 from ..teachers.compatibility import describe
 from ..teachers.loading import load_teacher, loading_kwargs
@@ -102,6 +104,7 @@ def _as_sent(turn: Message) -> Message:
 class LocalWriter:
     settings: Settings
     at_once: int
+    fixed_shapes: bool | None = None
 
     def write(self, questions: Iterator[Question], done: Done) -> None:
         settings, accelerator = self.settings, Accelerator()
@@ -116,6 +119,7 @@ class LocalWriter:
         )
         sampling = Sampling(config, accelerator.device, self.at_once, max_length=position_limit(info.config))
         sampling = sampling.at_temperature(settings.temperature)
+        decoder = FixedShapeDecoder("teacher", accelerator.device, self.fixed_shapes)
         while batch := list(islice(questions, self.at_once)):
             asked = []
             for question in batch:
@@ -123,7 +127,8 @@ class LocalWriter:
                     asked.append((question, self._prompt(question, info.tokenizer, sampling.max_length)))
                 except RowError as error:
                     done(question, error)
-            written = sample(model, [ids for _, ids in asked], sampling, derived_seed(settings.seed, batch[0].key))
+            seed = derived_seed(settings.seed, batch[0].key)
+            written = sample(model, [ids for _, ids in asked], sampling, seed, decoder=decoder)
             for (question, _), ids in zip(asked, written, strict=True):
                 text = info.tokenizer.decode(ids, skip_special_tokens=True).strip()
                 done(question, Answer({"role": "assistant", "content": text}, ids[-1] in sampling.stop_ids))

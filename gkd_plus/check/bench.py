@@ -71,11 +71,11 @@ def _config(width: int, layers: int) -> LlamaConfig:
     )
 
 
-def rows(count: int) -> list[dict[str, list[int]]]:
+def rows(count: int, opening: int = 4) -> list[dict[str, list[int]]]:
     """Tokenized rows of unequal length that open alike, as rows with a system prompt do."""
     draw, made = random.Random(0), []
     for _ in range(count):
         prompt, answer = (draw.choices(range(3, VOCAB), k=draw.randint(2, 40)) for _ in range(2))
-        prompt = [5, 6, 7, 8, *prompt]
+        prompt = [*range(5, 5 + opening), *prompt]
         made.append({"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer})
     return made

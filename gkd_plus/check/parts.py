@@ -1,20 +1,31 @@
-"""Checks of one fast path at a time. Each returns its error against the plain reference."""
+"""Checks of one fast path at a time. Each returns its error against the plain reference.
 
+A path that has failed its own check at its first use, and has fallen back, gets an infinite error.
+"""
+
+import math
 import warnings
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
-from ..generation.sampling import Sampling, sample
-from ..layouts.checked import CheckedLayout
+from ..distributed import any_rank
+from ..generation.fixed_decoder import FixedShapeDecoder
+from ..generation.sampling import sample
+from ..generation.settings import Sampling
+from ..layouts.flat import FlatLayout, SharedPrefixLayout
 from ..layouts.padded import PaddedLayout
 from ..losses.divergences import DIVERGENCES
 from ..losses.functional import fused_divergence_loss
 from ..losses.kernel_choice import KernelMismatchWarning
-from ..models.replica import replica
+from ..models import varlen
+from ..models.replica import OwnWeights, replica
+from ..models.row_attention import use_row_attention
 from ..setup.layouts import causal_layout
-from ..types import Row
+from ..types import Layout, Row
 from . import reference
 from .bench import VOCAB, Bench, rows
 
@@ -44,17 +55,35 @@ def loss(bench: Bench, dtype: torch.dtype) -> float:
     return worst(errors)
 
 
-def padding_free(bench: Bench, attention: str, dtype: torch.dtype) -> float:
-    """Logits and gradients of rows laid end to end, against each row alone."""
-    if "flash" in attention and not is_flash_attn_2_available():
+def row_by_row(bench: Bench, dtype: torch.dtype) -> float:
+    model = bench.load("student", dtype=dtype)
+    use_row_attention(model)
+    return _end_to_end(bench, model, SharedPrefixLayout(bench.device), rows(5))
+
+
+def in_one_call(bench: Bench, dtype: torch.dtype) -> float:
+    """With an opening that is too short to be shared, and with one that is shared."""
+    model = bench.load("student", dtype=dtype)
+    layout = causal_layout(model, "student", True, PaddedLayout(bench.device))
+    if any_rank(not varlen.has_kernel(bench.device)):
+        raise Skipped("it needs an NVIDIA GPU from Ampere on")
+    if not varlen.attends_in_one_call(model):
+        return math.inf
+    return worst([_end_to_end(bench, model, layout, rows(5, opening)) for opening in (4, varlen.LEAST_SHARED)])
+
+
+def flash_attention(bench: Bench, dtype: torch.dtype) -> float:
+    if not is_flash_attn_2_available():
         raise Skipped("flash-attn is not installed")
-    fast, plain = bench.load("student", attn_implementation=attention, dtype=dtype), bench.load("student")
-    layout = causal_layout(fast, "student", True, PaddedLayout(bench.device))
-    if isinstance(layout, CheckedLayout):  # It would hide a fault by padding instead.
-        layout = layout.fast
-    packed = layout.pack([Row(row["input_ids"], row["labels"]) for row in rows(5)])
+    model = bench.load("student", attn_implementation="flash_attention_2", dtype=dtype)
+    return _end_to_end(bench, model, FlatLayout(bench.device), rows(5))
+
+
+def _end_to_end(bench: Bench, fast: PreTrainedModel, layout: Layout, data: list[dict[str, list[int]]]) -> float:
+    """Logits and gradients of rows laid end to end, against each row alone."""
+    plain, packed = bench.load("student"), layout.pack([Row(row["input_ids"], row["labels"]) for row in data])
     flat = packed.places["layers"].select(fast(**packed.inputs, use_cache=False).logits)
-    logits = flat, reference.supervised_logits(plain, rows(5))
+    logits = flat, reference.supervised_logits(plain, data)
     gradients = [
         torch.autograd.grad(values.float().logsumexp(-1).sum(), list(model.parameters()))
         for values, model in zip(logits, (fast, plain), strict=True)
@@ -63,26 +92,42 @@ def padding_free(bench: Bench, attention: str, dtype: torch.dtype) -> float:
 
 
 @torch.no_grad()
-def greedy_sampler(bench: Bench) -> float:
-    """The most by which a chosen token's logit is below the best. Comparing tokens would fail at every near tie."""
-    model = bench.load("adapter")
+def greedy_sampler(bench: Bench, fixed_shapes: bool, dtype: torch.dtype = torch.float32) -> float:
+    """The most by which a chosen token's logit is below the best. Comparing tokens would fail at every near tie.
+
+    With fixed shapes it samples again after an update, from a copy that is refreshed in place.
+    """
+    model, decoder = bench.load("adapter"), FixedShapeDecoder("student", bench.device, fixed_shapes)
     prompts = [row["input_ids"] for row in rows(8)]
     config = GenerationConfig(do_sample=False, max_new_tokens=80, eos_token_id=list(range(2, VOCAB, 40)))
+    own: OwnWeights = {}
     gaps = []
-    for prompt, new in zip(prompts, sample(replica(model), prompts, Sampling(config, bench.device), 0), strict=True):
-        logits = reference.logits(model, prompt + new)[len(prompt) - 1 : -1]
-        gaps += (logits.amax(-1) - logits[range(len(new)), new]).tolist()
-    return worst(gaps)
+    for _ in range(2 if fixed_shapes else 1):
+        with torch.autocast(bench.device.type, dtype) if dtype != torch.float32 else nullcontext():
+            copy = replica(model, linear_dtype=dtype, own=own)
+            written = sample(copy, prompts, Sampling(config, bench.device), 0, decoder=decoder)
+        for prompt, new in zip(prompts, written, strict=True):
+            logits = reference.logits(model, prompt + new)[len(prompt) - 1 : -1]
+            gaps += (logits.amax(-1) - logits[range(len(new)), new]).tolist()
+        for name, weight in model.named_parameters():
+            weight.mul_(-1 if "lora_B" in name else 1)
+    return worst(gaps) if decoder.is_on == fixed_shapes else math.inf
 
 
 @torch.no_grad()
-def random_sampler(bench: Bench) -> float:
-    """The largest difference between a token's share of many draws and its probability."""
-    model, prompt, draws, vocab = bench.load("adapter"), [5, 6, 7], 8000, 12
-    config = GenerationConfig(do_sample=True, temperature=0.7, max_new_tokens=1)
-    drawn = sample(replica(model), [prompt] * draws, Sampling(config, bench.device, 2000, vocab), 0)
-    shares = torch.tensor(drawn).flatten().bincount(minlength=vocab) / draws
-    return (shares - (reference.logits(model, prompt)[-1, :vocab].cpu() / 0.7).softmax(-1)).abs().max().item()
+def random_sampler(bench: Bench, fixed_shapes: bool) -> float:
+    """The largest difference between a token's share of many draws and its probability, under all four filters.
+
+    The first token is forced, so that the decoding loop draws the second.
+    """
+    model, decoder = bench.load("adapter"), FixedShapeDecoder("student", bench.device, fixed_shapes)
+    prompt, draws, vocab = [5, 6], 8000, 12
+    settings: dict[str, Any] = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.3}
+    config = GenerationConfig(do_sample=True, max_new_tokens=2, forced_bos_token_id=7, **settings)
+    drawn = sample(replica(model), [prompt] * draws, Sampling(config, bench.device, 250, vocab), 0, decoder=decoder)
+    shares = torch.tensor(drawn)[:, 1].bincount(minlength=vocab) / draws
+    expected = reference.next_token(reference.logits(model, [*prompt, 7])[-1, :vocab], [*prompt, 7], **settings)
+    return (shares - expected).abs().max().item() if decoder.is_on == fixed_shapes else math.inf
 
 
 def worst(errors: list[float]) -> float:

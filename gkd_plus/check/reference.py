@@ -41,6 +41,26 @@ def supervised_logits(model: PreTrainedModel, rows: Sequence[dict[str, list[int]
     return torch.cat(parts)
 
 
+def next_token(
+    values: Tensor,
+    seen: list[int],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    repetition_penalty: float,
+) -> Tensor:
+    """Each token's probability, from the logits `values` that follow the tokens `seen`."""
+    values = values.cpu().double()
+    for token in set(seen):
+        values[token] *= repetition_penalty if values[token] < 0 else 1 / repetition_penalty
+    probs, order = (values / temperature).softmax(-1).sort(descending=True)
+    probs[top_k:] = 0
+    probs[(probs.cumsum(0) - probs) / probs.sum() >= top_p] = 0
+    probs[probs < min_p * probs[0]] = 0
+    return (probs / probs.sum())[order.argsort()]
+
+
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The length of the difference as a share of the expected length, over all the tensors as one vector."""
     ours, theirs = (torch.cat([x.detach().cpu().double().flatten() for x in side]) for side in (actual, expected))

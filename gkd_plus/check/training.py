@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ from .parts import Skipped, worst
 _RATE = 100.0  # So that the update is far larger than the rounding of 16-bit weights.
 
 
-def step(bench: Bench, bf16: bool, sharding: str = "auto", offload: bool = False) -> float:
+def step(bench: Bench, bf16: bool, **options: Any) -> float:
     """The loss and the update of one SGD step on two micro-batches, against plain fp32 autograd on all its rows."""
     data = rows(4 * world_size())
     args = GKDConfig(
@@ -40,8 +41,7 @@ def step(bench: Bench, bf16: bool, sharding: str = "auto", offload: bool = False
         report_to="none",
         disable_tqdm=True,
         teacher_model_init_kwargs={"dtype": torch.bfloat16 if bf16 else torch.float32},
-        teacher_sharding=sharding,
-        teacher_offload=offload,
+        **options,
     )
     use_one_gpu(args)  # One process checks the first GPU, however many it sees.
     trainer = GKDTrainer(bench.path("adapter"), bench.path("teacher"), args, train_dataset=Dataset.from_list(data))

@@ -11,6 +11,7 @@ import transformers
 
 from ..check.suite import Result, run_checks
 from ..distributed import logger, rank, world_size
+from ..models.first_use import FAILED_ITS_CHECK
 from ..setup.launch import uses_fsdp
 from ..terminal import printable
 
@@ -27,17 +28,21 @@ def check(use_cpu: bool) -> None:
     _say(_machine(args.device, _layout(args)))
     _say(f"\n{'':46}{'error':>9}{'limit':>9}")
     failures = 0
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # Notes about the made-up rows would break up the table.
+    logger.addFilter(_is_about_a_fast_path)
     try:
         for result in run_checks(args.device):
             _say(_line(result))
             failures += not result.passed
     finally:
-        logger.setLevel(level)
+        logger.removeFilter(_is_about_a_fast_path)
     _say(f"\n{failures} of these checks did not pass." if failures else "\nEvery check that could run here passed.")
     if failures:
         sys.exit(1)
+
+
+def _is_about_a_fast_path(record: logging.LogRecord) -> bool:
+    """Notes about the made-up rows would break up the table."""
+    return FAILED_ITS_CHECK in record.getMessage()
 
 
 def _say(text: str) -> None:

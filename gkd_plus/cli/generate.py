@@ -93,6 +93,8 @@ def _check(options: argparse.Namespace) -> None:
         "`--request_options` needs a `--server_url`.": options.request_options and not options.server_url,
         "`--teacher_model_init_kwargs` cannot apply to a server. Leave it out.": options.server_url
         and options.teacher_model_init_kwargs,
+        "`--fixed_shape_decoding` cannot apply to a server. Leave it out.": options.server_url
+        and options.fixed_shape_decoding is not None,
     }
     refuse_first(refusals)
 
@@ -126,7 +128,7 @@ def _filter(options: argparse.Namespace, asked: Questions) -> Filter:
 
 def _writer(options: argparse.Namespace, settings: Settings) -> AnswerWriter:
     if not options.server_url:
-        return LocalWriter(settings, options.concurrency)
+        return LocalWriter(settings, options.concurrency, options.fixed_shape_decoding)
     url = checked_url(options.server_url).removesuffix("/chat/completions")
     return EndpointWriter(
         Client(url if urlsplit(url).path else f"{url}/v1", options.timeout), settings, options.concurrency

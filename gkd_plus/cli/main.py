@@ -83,12 +83,23 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     add("--min_score", type=float, help="the lowest score that is kept (default: 1)")
     add("--keep_unfinished", action="store_true", help="also keep answers that ran out of tokens")
     add("--concurrency", type=int, default=16, help="requests, or a local model's rows, at once (default: 16)")
+    add(
+        "--fixed_shape_decoding",
+        type=_true_or_false,
+        help="true or false, for a local model (default: on CUDA)",
+    )
     add("--timeout", type=float, default=600, help="seconds for which a request is tried (default: 600)")
     add("--request_options", help="more fields for each request, as JSON. A null removes one")
     add("--teacher_model_init_kwargs", help='how a local model is loaded, such as \'{"dtype": "bfloat16"}\'')
     add("--dataset_columns", help='your own column names, such as \'{"question": "query"}\'')
     add("--split", default="train", help="of data that has several (default: train)")
     add("--seed", type=int, default=0)
+
+
+def _true_or_false(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+    return text.lower() == "true"
 
 
 def run(argv: list[str]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..generation.sampling import Ids, Sampling, Writer, derived_seed
+from ..generation.sampling import Writer
+from ..generation.settings import Ids, Sampling, derived_seed
 from ..generation.student import Snapshot, StudentWriter
 from ..rollouts.tools import ToolUse
 from ..types import Row

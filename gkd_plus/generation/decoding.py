@@ -16,8 +16,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..data.padding import padded_with_mask
-from ..models.row_attention import has_row_attention, row_attention_inputs
+from ..models.row_attention import attention_inputs, has_row_attention
 from ..models.tying import without_peft
+from ..models.varlen import attends_in_one_call, rows_attention
 from .sight import NO_SIGHT, Sight
 
 _GROWTH = 64
@@ -108,9 +109,10 @@ class CausalDecoding:
 
     def _read_end_to_end(self, prompts: list[list[int]], device: torch.device) -> Tensor:
         """One call with no padding, after which the cache is laid out by rows."""
-        shared = _shared_length(prompts)
-        lengths = [len(prompt) - shared for prompt in prompts]
-        ends = list(accumulate(lengths, initial=shared))
+        lengths = [len(prompt) for prompt in prompts]
+        attention = rows_attention(_shared_length(prompts), lengths, attends_in_one_call(self.model), device)
+        shared = attention.shared
+        ends = list(accumulate(attention.rest, initial=shared))
         ids = prompts[0][:shared] + [token for prompt in prompts for token in prompt[shared:]]
         positions = [*range(shared), *(i for prompt in prompts for i in range(shared, len(prompt)))]
         outputs = self.model(
@@ -118,7 +120,7 @@ class CausalDecoding:
             position_ids=torch.tensor([positions], device=device),
             logits_to_keep=torch.tensor(ends[1:]) - 1,
             use_cache=True,
-            **row_attention_inputs(shared, lengths),
+            **attention_inputs(attention),
         )
         each_rows = [[*range(shared), *range(start, end)] for start, end in pairwise(ends)]
         places, self.mask = (x.to(device) for x in padded_with_mask(each_rows, 0, left=True))
@@ -155,6 +157,11 @@ class CausalDecoding:
         outputs = self.model(**inputs, cache=self.cache, use_cache=True, **self.extra)
         self.cache = outputs.cache
         return outputs.logits[:, -1]
+
+    def give_up_cache(self) -> list[Tensor]:
+        """Each layer's keys and then its values, for another loop to go on with."""
+        cache, self.cache = self.cache, None
+        return [states for layer in cache.layers for states in (layer.keys, layer.values)]
 
     def keep(self, rows: Tensor) -> None:
         self.cache.batch_select_indices(rows)

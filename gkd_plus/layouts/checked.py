@@ -6,13 +6,12 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from ..distributed import any_rank, note
 from ..losses.functional import IGNORE
+from ..models.first_use import described, mismatch, passed_on_all_ranks
 from ..models.replica import inference
 from ..types import Layout, Packed, Row
 
 _PROBE = [Row(ids, [IGNORE, *ids[1:]]) for ids in ([3, 4, 5, 6, 7, 8, 9], [10, 11, 12, 13])]
-_LIMIT = 0.1  # Above the rounding of 16-bit layers. Rows that see each other, or get the wrong positions, are far off.
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,12 @@ class CheckedLayout:
     @cached_property
     def chosen(self) -> Layout:
         """Decided at the first use, because a ZeRO-3 model cannot run until the engine has wrapped it."""
-        fast, plain = self._logits(self.fast), self._logits(self.plain)
-        if not any_rank(bool((fast - plain).norm() > _LIMIT * plain.norm())):
-            return self.fast
-        note(f"The {self.role} gives other logits for rows laid end to end, so its rows are padded instead.")
-        return self.plain
+        try:
+            fault = mismatch("logits", self._logits(self.fast), self._logits(self.plain))
+        except Exception as error:
+            fault = described(error)
+        otherwise = f"the {self.role} cannot take rows laid end to end, so its rows are padded instead"
+        return self.fast if passed_on_all_ranks(fault, otherwise) else self.plain
 
     def _logits(self, layout: Layout) -> Tensor:
         """Of the second row, which is the one that a mistake would change."""

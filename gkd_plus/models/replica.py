@@ -1,4 +1,4 @@
-"""Inference with a model in training: in place, or on a throwaway whole copy.
+"""Inference with a model in training: in place, or on a whole copy.
 
 Generating from a copy leaves nothing to restore: the model keeps its hooks, its checkpointing, its train mode and,
 since LoRA is folded into new tensors, its exact base weights. Unsharded weights are shared, not copied.
@@ -12,14 +12,17 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from .._compat import empty_copy, submodules
+from .._compat import empty_copy, keep_fused_forward, submodules
 from ..distributed import full_tensor, is_sharded, reshard
 from .lora import is_plain_lora
 from .onednn import for_few_rows
+
+_Key = tuple[int, torch.dtype | None]  # The id of what was copied, and the dtype that it was cast to.
+OwnWeights = dict[_Key, Tensor]
 
 
 @contextmanager
@@ -38,14 +41,20 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def replica(model: nn.Module, writable: bool = False, linear_dtype: torch.dtype | None = None) -> PreTrainedModel:
+def replica(
+    model: nn.Module, writable: bool = False, linear_dtype: torch.dtype | None = None, own: OwnWeights | None = None
+) -> PreTrainedModel:
     """All ranks must call this if the model is sharded.
 
     A `writable` copy owns its weights and keeps its LoRA layers. `linear_dtype` saves autocast a cast for every token.
+    `own` is filled with the weights that the copy does not share. If it has an earlier copy's, those are overwritten.
     """
     reshard(model)
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    return _Copier(is_sharded(model), writable, linear_dtype, head).module(model)
+    own = {} if own is None else own
+    copier = _Copier(is_sharded(model), writable, linear_dtype, head, earlier=dict(own), own=own)
+    own.clear()
+    return copier.module(model)
 
 
 @torch.no_grad()
@@ -64,12 +73,16 @@ class _Copier:
     linear_dtype: torch.dtype | None
     head: nn.Module | None
     shares_frozen: bool = False
-    copies: dict[tuple[int, torch.dtype | None], nn.Parameter] = field(default_factory=dict)  # Keeps weights tied.
+    earlier: OwnWeights = field(default_factory=dict)
+    own: OwnWeights = field(default_factory=dict)
+    copies: dict[_Key, nn.Parameter] = field(default_factory=dict)  # Keeps weights tied.
 
     def module(self, module: nn.Module) -> nn.Module:
         if not self.writable and _foldable(module):
-            return for_few_rows(_folded(module, self.linear_dtype))
+            return for_few_rows(self.folded(module))
         copy = empty_copy(module, keep_hooks=not self.sharded)
+        if not self.writable:
+            keep_fused_forward(module, copy)
         dtype = self.linear_dtype if type(copy) is nn.Linear else None
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             setattr(copy, name, self.parameter(parameter, dtype))
@@ -80,29 +93,38 @@ class _Copier:
     def parameter(self, parameter: nn.Parameter, dtype: torch.dtype | None) -> nn.Parameter:
         key = id(parameter), dtype
         if key not in self.copies:
-            # A quantized parameter carries its scales as attributes, so it is kept as it is.
-            quantized = type(parameter) is not nn.Parameter and not self.sharded and dtype is None
-            whole = parameter if quantized else nn.Parameter(full_tensor(parameter).to(dtype=dtype), False)
+            if self.sharded or dtype not in (None, parameter.dtype):
+                whole = self.owned(key, full_tensor(parameter), dtype)
+            else:  # A quantized parameter carries its scales as attributes, so it is kept as it is.
+                whole = nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
             shared = not self.writable or (self.shares_frozen and not parameter.requires_grad)
             self.copies[key] = whole if shared else deepcopy(whole)
         return self.copies[key]
 
+    def owned(self, key: _Key, values: Tensor, dtype: torch.dtype | None) -> nn.Parameter:
+        """In the earlier copy's memory if there is any, since a CUDA graph reads from fixed addresses."""
+        old, dtype = self.earlier.pop(key, None), dtype or values.dtype
+        if old is not None and (old.shape, old.dtype, old.device) == (values.shape, dtype, values.device):
+            self.own[key] = old.copy_(values)
+        else:
+            self.own[key] = values.to(dtype)
+        return nn.Parameter(self.own[key], False)
+
+    def folded(self, layer: lora.Linear) -> nn.Linear:
+        base = layer.base_layer
+        weight = full_tensor(base.weight)
+        weight = weight.T if isinstance(base, Conv1D) else weight
+        folded = weight.to(torch.float32, copy=True)  # It is never the base weight, which a refresh would overwrite.
+        for name in layer.active_adapters:
+            if name in layer.lora_A:
+                down, up = (full_tensor(part[name].weight).float() for part in (layer.lora_A, layer.lora_B))
+                folded.addmm_(up, down, alpha=layer.scaling[name])
+        linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        linear.weight = self.owned((id(layer), None), folded, self.linear_dtype or weight.dtype)
+        if base.bias is not None:
+            linear.bias = self.parameter(base.bias, self.linear_dtype)
+        return linear
+
 
 def _foldable(module: Any) -> bool:
     return is_plain_lora(module) and type(module.base_layer).forward in (nn.Linear.forward, Conv1D.forward)
-
-
-def _folded(layer: lora.Linear, dtype: torch.dtype | None) -> nn.Linear:
-    base = layer.base_layer
-    weight = full_tensor(base.weight)
-    weight = weight.T if isinstance(base, Conv1D) else weight
-    folded = weight.float()
-    for name in layer.active_adapters:
-        if name in layer.lora_A:
-            down, up = (full_tensor(part[name].weight).float() for part in (layer.lora_A, layer.lora_B))
-            folded = torch.addmm(folded, up, down, alpha=layer.scaling[name])
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    linear.weight = nn.Parameter(folded.to(dtype or weight.dtype), False)
-    if base.bias is not None:
-        linear.bias = nn.Parameter(full_tensor(base.bias), False)
-    return linear

@@ -1,13 +1,7 @@
-"""torch's own attention for rows that lie end to end.
-
-Given one long sequence, SDPA would attend over the square of its length. This function runs it on each row in turn, and
-every other layer sees no padding. It only splits and joins tensors, so its gradient does not depend on
-the timing of threads.
-"""
+"""The attention function that lets a call say how its rows attend, and the plain way for rows that lie end to end."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,17 +22,40 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 _sdpa = AttentionInterface()["sdpa"]
 
 
-@dataclass
-class RowLengths:
-    """Not a tuple and not frozen: torch would look inside, and compile the layers again for each new content."""
+class Attention(Protocol):
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """`[batch, heads, tokens, width]` three times, to `[batch, tokens, heads, width]`."""
 
-    shared: int
-    rest: list[int]
+
+class RowByRow:
+    """For a sequence that holds `shared` tokens with which every row opens, and then the `rest` of each row.
+
+    Given one long sequence, SDPA would attend over the square of its length, so this runs it on each row in turn. It
+    only splits and joins tensors, so its gradient does not depend on the timing of threads.
+    """
+
+    def __init__(self, shared: int, rest: list[int]) -> None:
+        self.shared, self.rest = shared, rest
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        split = (states.split([self.shared, *self.rest], dim=2) for states in (query, key, value))
+        opening, *rows = zip(*split, strict=True)
+        outputs = []
+        with for_changing_lengths(query.device):
+            for index, row in enumerate(rows):
+                whole = [torch.cat(parts, dim=2) for parts in zip(opening, row, strict=True)] if self.shared else row
+                output, _ = _sdpa(module, *whole, None, **options)
+                outputs.append(output[:, self.shared :] if index else output)
+        return torch.cat(outputs, dim=1)
+
+
+def takes_own_attention(config: PreTrainedConfig) -> bool:
+    windowed = getattr(config, "sliding_window", None) is not None  # A ready mask would override the window.
+    return config.model_type in MODEL_TYPES and not windowed
 
 
 def suits_row_attention(config: PreTrainedConfig) -> bool:
-    windowed = getattr(config, "sliding_window", None) is not None  # A ready mask would override the window.
-    return config.model_type in MODEL_TYPES and attention_name(config) in ("sdpa", NAME) and not windowed
+    return takes_own_attention(config) and attention_name(config) in ("sdpa", NAME)
 
 
 def use_row_attention(model: PreTrainedModel) -> None:
@@ -55,35 +72,25 @@ def for_changing_lengths(device: torch.device) -> AbstractContextManager[object]
     return sdpa_kernel(_WITHOUT_CUDNN) if device.type == "cuda" else nullcontext()
 
 
-def row_attention_inputs(shared: int, lengths: list[int]) -> dict[str, Any]:
-    """For a sequence that holds `shared` tokens with which every row opens, and then the rest of each row."""
+def attention_inputs(attention: Attention) -> dict[str, Any]:
     # A mask of four dimensions stops transformers from building its own. Any other attention would refuse this one.
-    return {"attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.long), "row_lengths": RowLengths(shared, lengths)}
+    return {"attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.long), "own_attention": attention}
 
 
 @torch.compiler.disable
-def attend_within_rows(
+def _attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    row_lengths: RowLengths | None = None,
+    own_attention: Attention | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """`[1, heads, tokens, width]` three times, to `[1, tokens, heads, width]`."""
-    if row_lengths is None:
+    if own_attention is None:
         return _sdpa(module, query, key, value, attention_mask, **options)
-    shared, outputs = row_lengths.shared, []
-    split = (states.split([shared, *row_lengths.rest], dim=2) for states in (query, key, value))
-    opening, *rows = zip(*split, strict=True)
-    with for_changing_lengths(query.device):
-        for index, row in enumerate(rows):
-            whole = [torch.cat(parts, dim=2) for parts in zip(opening, row, strict=True)] if shared else row
-            output, _ = _sdpa(module, *whole, None, **options)
-            outputs.append(output[:, shared:] if index else output)
-    return torch.cat(outputs, dim=1), None
+    return own_attention.attend(module, query, key, value, **options), None
 
 
-AttentionInterface.register(NAME, attend_within_rows)
+AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..distributed import rank
-from ..generation.sampling import Sampling, Writer, derived_seed
+from ..generation.sampling import Writer
+from ..generation.settings import Sampling, derived_seed
 from ..generation.student import ChangingWriter
 from ..types import Row, Source
 from .tools import ToolUse

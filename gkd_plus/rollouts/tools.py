@@ -12,7 +12,8 @@ from ..data.encoding import Encoder
 from ..data.episodes import OBSERVATION, TURNS, between_turns, environment_of
 from ..data.messages import Message
 from ..distributed import any_rank, together
-from ..generation.sampling import Sampling, Writer, derived_seed
+from ..generation.sampling import Writer
+from ..generation.settings import Sampling, derived_seed
 from ..losses.functional import IGNORE
 from ..own_code import awaited
 from ..types import Log, Row

@@ -13,7 +13,8 @@ from trl.generation.vllm_generation import VLLMGeneration
 from .._compat import shadowed
 from ..distributed import gathered, note, rank
 from ..generation.picking import filters_of
-from ..generation.sampling import Ids, Sampling, Writer
+from ..generation.sampling import Writer
+from ..generation.settings import Ids, Sampling
 from ..types import Row
 
 

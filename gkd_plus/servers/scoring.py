@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..generation.picking import filters_of
-from ..generation.sampling import Sampling
+from ..generation.settings import Sampling
 from .client import Client
 
 Ranked = list[tuple[float, int]]  # Log-probabilities with their token ids.

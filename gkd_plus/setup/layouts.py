@@ -18,6 +18,7 @@ from ..layouts.vision import VisionLayout
 from ..models.longrope import choose_frequencies_by_row, longrope_threshold
 from ..models.row_attention import suits_row_attention, use_row_attention
 from ..models.tying import without_peft
+from ..models.varlen import try_one_call
 from ..types import Layout
 from .plan import Plan
 
@@ -48,12 +49,6 @@ def choose_layout(
     return unless_collated(layout)
 
 
-def is_padding_free(layout: Layout) -> bool:
-    if isinstance(layout, CheckedLayout):
-        return is_padding_free(layout.fast)
-    return isinstance(layout.usual if isinstance(layout, AsCollatedLayout) else layout, FlatLayout)
-
-
 def padded_layout(plan: Plan, masked: bool) -> PaddedLayout:
     return PaddedLayout(plan.args.device, plan.batches.pad_id, plan.batches.pad_to_multiple_of, masked)
 
@@ -64,7 +59,8 @@ def causal_layout(model: PreTrainedModel, role: str, padding_free: bool, padded:
         return padded
     if suits_row_attention(model.config):
         use_row_attention(without_peft(model))
-        return SharedPrefixLayout(padded.device)
+        try_one_call(model, role, padded.device)
+        return SharedPrefixLayout(padded.device, model)
     if padding_free or "flash" in attention_name(model.config.get_text_config()):
         return CheckedLayout(FlatLayout(padded.device), padded, model, role)
     return padded

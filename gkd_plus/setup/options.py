@@ -144,7 +144,12 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
     teacher_sharding: str = option("auto", "`shard`, `replicate`, or `auto`, which shards when the student is sharded.")
     teacher_offload: bool = option(False, "Keep the teacher's weights in host memory, and fetch them layer by layer.")
     teacher_tokens_at_once: int = option(
-        16384, "A sharded or offloaded teacher scores micro-batches together, up to about so many tokens. 0 never does."
+        16384, "The teacher may score several micro-batches in one call, of up to so many tokens. With 0 it never does."
+    )
+    micro_batch_tokens: int | str | None = option(
+        None,
+        "Regroup a step's rows into micro-batches of up to so many tokens. `auto` finds the number from the free "
+        "memory. Default: micro-batches of `per_device_train_batch_size` rows.",
     )
     teacher_cache_dir: str | None = option(None, "Read the teacher from what `gkd-plus cache` stored here.")
     dataset_columns: dict[str, str] | str | None = option(None, "{standard column: your column or a {template}}.")
@@ -157,10 +162,19 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
         self._check_vision()
         check_range(self, "ce_weight", 0)
         check_range(self, "teacher_tokens_at_once", 0)
+        self._check_micro_batch_tokens()
         check_choice(self, "teacher_sharding", ("auto", "shard", "replicate"))
         checked_columns(self.dataset_columns)
         if not isinstance(self, RewardOptions):  # Its trainer may yet be given rewards.
             self.refuse_to_learn_nothing()
+
+    def _check_micro_batch_tokens(self) -> None:
+        given = self.micro_batch_tokens
+        if given in (None, "auto"):
+            return
+        if not str(given).isdecimal() or not int(str(given)):
+            raise ValueError(f"`micro_batch_tokens` is {given!r}. It must be `auto`, or a whole number of at least 1.")
+        self.micro_batch_tokens = int(str(given))
 
     def refuse_to_learn_nothing(self) -> None:
         rewarded = isinstance(self, RewardOptions) and self.reward_funcs and self.policy_weight
@@ -179,6 +193,9 @@ class GenerationOptions(OwnCodeOptions, FilterOptions, TeacherPromptOptions):
     disable_dropout: bool = option(True, "Turn the student's dropout off.")
     max_prompt_length: int | None = option(None, "The most tokens in a prompt. Default: derived from `max_length`.")
     generation_batch_size: int = option(64, "The most rows that a rank samples at once.")
+    fixed_shape_decoding: bool | None = option(
+        None, "Decode with fixed shapes, which CUDA replays as a graph. Default: on under CUDA, and off elsewhere."
+    )
     ds3_gather_for_generation: bool = option(
         True, "Gather a ZeRO-3 or FSDP student once a step to sample. False keeps it sharded, which is slower."
     )

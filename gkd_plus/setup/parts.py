@@ -13,9 +13,12 @@ from ..evaluation.loss import LossEvaluation
 from ..evaluation.sampler import EvaluationSampler
 from ..evaluation.samples import SampleEvaluation
 from ..evaluation.text import behaviour
-from ..generation.sampling import OwnSampler, Sampling, Writer
+from ..generation.fixed_decoder import FixedShapeDecoder
+from ..generation.sampling import Writer
+from ..generation.settings import OwnSampler, Sampling
 from ..generation.student import StudentWriter
 from ..layouts.collated import AsCollatedLayout
+from ..micro_batches.by_tokens import ByTokens
 from ..models.scoring import Scorer
 from ..models.tying import without_peft
 from ..rollouts.dataset import DatasetRollout
@@ -33,6 +36,7 @@ from ..terms.whole_logits import WholeLogitsTerm
 from ..types import COMPLETIONS, Teacher, Term
 from .encoders import encoder_of
 from .layouts import choose_layout, padded_layout
+from .micro_batches import by_tokens
 from .models import ready_student
 from .plan import Plan
 from .rollouts import SampleLearning, add_sample_learning
@@ -67,6 +71,7 @@ class Parts:
     sampled: SampledRollout | None  # None in a trainer that never samples.
     learning: SampleLearning | None = None
     own_loss: WholeLogitsTerm | None = None
+    by_tokens: ByTokens | None = None
     teacher_samples: dict[str, list[int]] = field(default_factory=dict)  # Kept between evaluations.
 
     @property
@@ -155,11 +160,15 @@ class Parts:
 
     def save(self, checkpoint: Path, steps_done: int, write: bool) -> None:
         self.step.teacher.save(checkpoint, write)
+        if self.by_tokens is not None:
+            self.by_tokens.save(checkpoint, write)
         if self.learning is not None and self.learning.reuse is not None:
             self.learning.reuse.save(checkpoint, steps_done, write)
 
     def load(self, checkpoint: Path) -> None:
         self.step.teacher.load(checkpoint)
+        if self.by_tokens is not None:
+            self.by_tokens.load(checkpoint)
         if self.learning is not None and self.learning.reuse is not None:
             self.learning.reuse.load(checkpoint)
 
@@ -196,7 +205,8 @@ def build_parts(
         terms.append(RouterTerm(router_weight))
 
     gathers = generation is None or generation.ds3_gather_for_generation
-    writer = StudentWriter(student, accelerator, gathers, plan.student.eyes)
+    decoder = FixedShapeDecoder("student", args.device, plan.options.fixed_shape_decoding)
+    writer = StudentWriter(student, accelerator, gathers, plan.student.eyes, decoder)
     sampled = None
     if generation is not None:
         sampling = sampling_of(plan, student.generation_config)
@@ -206,9 +216,14 @@ def build_parts(
 
             sampled.student = VllmSampler(student, accelerator, plan.processing_class, args)
 
-    rollout, teacher = sampled or DatasetRollout(), combined(plan, teachers)
+    def teachers_tokens() -> int:
+        return grouping.limits.teacher if grouping and grouping.limits else args.teacher_tokens_at_once
+
+    rollout, teacher = sampled or DatasetRollout(), combined(plan, teachers, teachers_tokens)
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
+    grouping = by_tokens(plan, step, teachers, accelerator, keeps=decoder.is_on and sampled is not None)
+    step.grouping = grouping or step.grouping
     if sampled is not None and plan.toolbox is not None:
         sampled.tools = ToolUse(plan.toolbox, encoder_of(plan, True), args.max_tool_calling_iterations, step.tally.add)
     learning = add_sample_learning(plan, step, sampled.tools if sampled else None)
-    return Parts(plan, step, teachers, divergence, hidden, writer, sampled, learning)
+    return Parts(plan, step, teachers, divergence, hidden, writer, sampled, learning, by_tokens=grouping)

@@ -7,7 +7,7 @@ from torch import nn
 from ..distributed import note
 from ..evaluation.metrics import resolve_rewards
 from ..evaluation.rewards import RewardFunctions
-from ..generation.picking import FILTERS
+from ..generation.settings import FILTERS
 from ..rollouts.reused import ReusedRollout
 from ..rollouts.rewarded import RewardedRollout
 from ..rollouts.tools import ToolUse

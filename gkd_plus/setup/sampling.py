@@ -3,7 +3,7 @@
 from transformers import GenerationConfig
 
 from ..data.collator import pad_id
-from ..generation.sampling import Sampling
+from ..generation.settings import Sampling
 from .encoders import encoder_of
 from .plan import Plan
 

@@ -1,5 +1,6 @@
 """Builds the teacher that a `Plan` describes."""
 
+from collections.abc import Callable
 from functools import partial
 
 from accelerate import Accelerator
@@ -9,6 +10,8 @@ from transformers import PreTrainedModel
 
 from .._compat import keep_quantized_layout
 from ..distributed import gathered, is_sharded, main_first, note, world_size
+from ..generation.fixed_decoder import FixedShapeDecoder
+from ..layouts.padding_free import is_padding_free
 from ..models.replica import frozen_copy
 from ..runs.record import loaded_teacher_settings, named_teacher_settings
 from ..servers.scoring import LogProbs
@@ -30,26 +33,29 @@ from ..teachers.sharding import shard_model
 from ..types import Teacher
 from .encoders import row_aligner, teacher_prompt
 from .launch import student_is_sharded
-from .layouts import choose_layout, is_padding_free
+from .layouts import choose_layout
 from .plan import Plan
 from .speed import quicken_teacher
 from .teacher_plan import TeacherPlan
 
 
-def combined(plan: Plan, teachers: list[Teacher]) -> Teacher:
+def combined(plan: Plan, teachers: list[Teacher], tokens_at_once: Callable[[], int]) -> Teacher:
     """One for each of the plan's, behind any routing, and any prompt or tokenizer of their own."""
     if not teachers:
         return NoTeacher()
-    wrapped = [_with_own_rows(plan, planned, each) for planned, each in zip(plan.teachers, teachers, strict=True)]
+    wrapped = [
+        _with_own_rows(plan, planned, each, tokens_at_once)
+        for planned, each in zip(plan.teachers, teachers, strict=True)
+    ]
     if plan.teacher_ids:
         return RoutedTeacher(dict(zip(plan.teacher_ids, wrapped, strict=True)), plan.args.device)
     return wrapped[0]
 
 
-def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teacher:
+def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher, tokens_at_once: Callable[[], int]) -> Teacher:
     args = plan.args
     if args.teacher_tokens_at_once and isinstance(teacher, LocalTeacher) and _gains_by_scoring_ahead(plan, teacher):
-        teacher = AheadTeacher(teacher, args.teacher_tokens_at_once)
+        teacher = AheadTeacher(teacher, tokens_at_once)
     if args.distillation_mode in ("topk_logits", "sampled_token"):
         teacher = NarrowedTeacher(teacher, args.teachers_k, args.loss_add_tail, plan.compatibility.vocab)
     if (rows := row_aligner(plan, planned)) is not None:
@@ -59,10 +65,11 @@ def _with_own_rows(plan: Plan, planned: TeacherPlan, teacher: Teacher) -> Teache
 
 
 def _gains_by_scoring_ahead(plan: Plan, teacher: LocalTeacher) -> bool:
-    """With padding, a larger batch would waste more work than it saves in fetching the weights."""
+    """With padding, a larger batch would waste more work than it saves in launches and in fetching the weights."""
     if teacher.borrowed or not is_padding_free(teacher.layout):
         return False
-    return plan.args.teacher_offload or is_sharded(teacher.model)
+    fetches = plan.args.teacher_offload or is_sharded(teacher.model)
+    return fetches or plan.args.device.type == "cuda" or plan.args.micro_batch_tokens is not None
 
 
 def build_teacher(plan: Plan, teacher: TeacherPlan, student: PreTrainedModel, accelerator: Accelerator) -> Teacher:
@@ -100,7 +107,8 @@ def _local(plan: Plan, teacher: TeacherPlan, model: PreTrainedModel, accelerator
     if network is model:
         quicken_teacher(plan.args, model)
     layout = choose_layout(plan, network, "teacher", eyes=teacher.eyes)
-    return LocalTeacher(model, layout, accelerator.autocast, teacher.eyes)
+    decoder = FixedShapeDecoder("teacher", accelerator.device, plan.options.fixed_shape_decoding)
+    return LocalTeacher(model, layout, accelerator.autocast, teacher.eyes, decoder)
 
 
 def _student_as_teacher(

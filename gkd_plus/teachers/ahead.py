@@ -1,16 +1,15 @@
-"""A sharded or offloaded teacher whose weights are fetched once for several micro-batches."""
+"""A teacher that scores several micro-batches in one call. A sharded or offloaded one fetches its weights once."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..data.grouping import group_by_length
-from ..distributed import gathered
-from ..layouts.checked import CheckedLayout
+from ..data.grouping import fewest_groups, group_by_length
+from ..distributed import gathered, is_sharded
+from ..layouts.padding_free import surely_padding_free
 from ..losses.targets import Projection
 from ..types import FILLER, LOGITS, Row, Scores
 from .cache_format import row_key
@@ -19,9 +18,9 @@ from .wrapper import WrappingTeacher
 
 
 class AheadTeacher(WrappingTeacher):
-    """Scores a step's rows in passes of about `tokens` each, and holds their states and its head meanwhile."""
+    """Scores a step's rows in passes of at most `tokens()` each, and holds their states and its head meanwhile."""
 
-    def __init__(self, inner: LocalTeacher, tokens: int) -> None:
+    def __init__(self, inner: LocalTeacher, tokens: Callable[[], int]) -> None:
         super().__init__(inner, inner.provides)
         self.local, self.tokens = inner, tokens
         self._expected: list[Row] = []
@@ -36,20 +35,20 @@ class AheadTeacher(WrappingTeacher):
         self._states, self._head = {}, None
         if needs != {LOGITS} or not self.local.has_plain_head():
             return
-        if isinstance(layout := self.local.layout, CheckedLayout) and layout.chosen is layout.plain:
+        if not surely_padding_free(self.local.layout):
             return
-        own = math.ceil(sum(len(row.input_ids) for row in self._expected) / self.tokens)
-        passes = max(1, *gathered([own]))
+        passes = max(1, *gathered([fewest_groups(self._expected, self.tokens(), padded=False)]))
         if passes < batches:
             self._batches_left = batches
-            for rows in group_by_length(self._expected + [FILLER] * (passes - len(self._expected)), passes):
+            for rows in group_by_length(self._expected + [FILLER] * (passes - len(self._expected)), passes, False):
                 self._keep_scores(rows, needs)
 
     def _keep_scores(self, rows: list[Row], needs: frozenset[str]) -> None:
         with self.inner.score(rows, needs) as scores:
             logits = scores.projection
-            if self._head is None:  # The teacher's own is sharded again at the end of this block.
-                weight, bias = (None if x is None else x.clone() for x in (logits.weight, logits.bias))
+            if self._head is None:  # A sharded teacher's own is let go at the end of this block.
+                hold = torch.clone if is_sharded(self.local.network) else torch.detach
+                weight, bias = (None if x is None else hold(x) for x in (logits.weight, logits.bias))
                 self._head = Projection(logits.hidden[:0], weight, bias, logits.squash)
         states = logits.hidden.split([len(row.supervised) for row in rows])
         self._states.update(zip(map(row_key, rows), states, strict=True))

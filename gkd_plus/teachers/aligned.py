@@ -9,7 +9,7 @@ import torch
 
 from ..alignment.rows import AlignedRow, RowAligner
 from ..distributed import together
-from ..generation.sampling import Ids, Sampling
+from ..generation.settings import Ids, Sampling
 from ..losses.pooled import Pooling
 from ..losses.targets import Pooled
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..distributed import any_rank, full_tensor, note, reshard, together
-from ..generation.sampling import Ids, Sampling
+from ..generation.settings import Ids, Sampling
 from ..types import WHOLE_LOGITS, Row, Scores, Teacher
 from .local import LocalTeacher
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..distributed import any_rank, gathered, machines_share, rank, together, world_size
-from ..generation.sampling import Sampling, Writer, derived_seed
+from ..generation.sampling import Writer
+from ..generation.settings import Sampling, derived_seed
 from ..losses.targets import Projection
 from ..tally import broken_teacher_error
 from ..types import FILLER, LOGITS, Row, Teacher

@@ -16,8 +16,8 @@ from torch import Tensor
 from ..data.collator import RowReader
 from ..data.prepare import Rows, named_splits
 from ..distributed import local_rank, rank, together, world_size
-from ..generation.picking import FILTERS, filters_of
-from ..generation.sampling import Ids, Sampling
+from ..generation.picking import filters_of
+from ..generation.settings import FILTERS, Ids, Sampling
 from ..losses.rows import Squash
 from ..losses.targets import Projection
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Teacher, to_device

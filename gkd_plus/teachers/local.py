@@ -14,7 +14,9 @@ from transformers import PreTrainedModel
 from .._compat import adapters_off
 from ..data.eyes import Eyes
 from ..distributed import reshard, together
-from ..generation.sampling import Ids, Sampling, sample_rows
+from ..generation.fixed_decoder import FixedShapeDecoder
+from ..generation.sampling import sample_rows
+from ..generation.settings import Ids, Sampling
 from ..losses.targets import Projection
 from ..models.replica import inference
 from ..models.scoring import Scorer
@@ -56,8 +58,11 @@ class LocalTeacher(Teacher):
         layout: Layout,
         autocast: Callable[[], AbstractContextManager[None]] = nullcontext,
         eyes: Eyes | None = None,
+        decoder: FixedShapeDecoder | None = None,
     ) -> None:
         self.model, self.layout, self.autocast, self.eyes = model, layout, autocast, eyes
+        self.decoder = decoder
+        self._broken: Tensor | None = None  # Whether any logits were not finite. A CUDA graph may hold its address.
         self.borrowed = isinstance(model, Borrowed)
         self.network = model.student if isinstance(model, Borrowed) else model
         self.scorer = Scorer(self.network, "teacher")
@@ -107,16 +112,17 @@ class LocalTeacher(Teacher):
         return replace(logits, weight=weight, bias=bias)
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
-        peaks: list[Tensor] = []
-
-        def watch(module: nn.Module, args: object, logits: Tensor) -> Tensor:
-            # Sampling goes on to its end, since the other ranks may need this one.
-            peaks.append(logits.amax(-1).isfinite().all())
-            return logits.nan_to_num(0.0, neginf=-math.inf)
-
-        with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(watch):
-            completions = sample_rows(self.network, rows, sampling, seed, self.eyes)
+        with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(self._watch):
+            completions = sample_rows(self.network, rows, sampling, seed, self.eyes, self.decoder)
         with together():
-            if peaks and not torch.stack(peaks).all():
+            if self._broken is not None and self._broken:
+                self._broken.zero_()
                 raise broken_teacher_error("while it samples")
         return completions
+
+    def _watch(self, head: nn.Module, args: object, logits: Tensor) -> Tensor:
+        """Sampling goes on to its end, since the other ranks may need this one."""
+        if self._broken is None:
+            self._broken = logits.new_zeros((), dtype=torch.bool)
+        self._broken |= ~logits.amax(-1).isfinite().all()
+        return logits.nan_to_num(0.0, neginf=-math.inf)

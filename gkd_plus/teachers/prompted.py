@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..data.teacher_prompt import TeacherPrompt
 from ..distributed import together
-from ..generation.sampling import Ids, Sampling
+from ..generation.settings import Ids, Sampling
 from ..types import WHOLE_LOGITS, Row, Scores, Teacher
 from .wrapper import WrappingTeacher
 

@@ -12,7 +12,8 @@ from ..data.encoding import Encoded, TeachersCheck
 from ..data.formats import Item, unpack
 from ..data.messages import RowError
 from ..distributed import together
-from ..generation.sampling import Ids, Sampling, Writer, derived_seed
+from ..generation.sampling import Writer
+from ..generation.settings import Ids, Sampling, derived_seed
 from ..losses.targets import ByTeacher, Targets
 from ..types import COMPLETIONS, FILLER, LOGITS, Row, Scores, Teacher, to_device
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from ..distributed import together
-from ..generation.sampling import Ids, Sampling
+from ..generation.settings import Ids, Sampling
 from ..losses.targets import Projection, Targets
 from ..losses.top_k import TopK
 from ..servers.client import ServerError

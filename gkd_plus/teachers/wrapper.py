@@ -5,7 +5,8 @@ from pathlib import Path
 
 from torch import nn
 
-from ..generation.sampling import Ids, Sampling, Writer
+from ..generation.sampling import Writer
+from ..generation.settings import Ids, Sampling
 from ..types import Row, Teacher
 
 

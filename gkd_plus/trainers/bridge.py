@@ -46,6 +46,7 @@ from ..setup.teachers import teacher_settings
 from ..step import Step, Window
 from ..teachers.cached import CachedTeacher, splits_of
 from ..types import Row, count_targets
+from .slots import in_slots, without_slots
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -203,6 +204,11 @@ class Bridge(StudentSaving):
             except ServerError as error:  # All ranks raise it together, and before an update.
                 raise ServerError(f"{error} {self._save_to_resume()}") from None
 
+    @_hook
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        with nullcontext() if self.distillation_parts.by_tokens is None else in_slots(self):
+            super()._run_epoch(*args, **kwargs)
+
     def _may_log_more(self) -> bool:
         """Whether any code of the user's could add names to an evaluation's results."""
         owners = [self, *self.callback_handler.callbacks, *self.distillation_step.terms]
@@ -233,7 +239,8 @@ class Bridge(StudentSaving):
     def _leaves_rows_alone(self) -> bool:
         """Whether no code of the user's stands between a step's rows and their loss."""
         names = "get_batch_samples", "training_step", "_prepare_inputs", "_prepare_input", "compute_loss"
-        ours = all(getattr(getattr(self, name), "__func__", None) is getattr(Bridge, name) for name in names)
+        methods = {name: without_slots(getattr(self, name)) for name in names}
+        ours = all(getattr(method, "__func__", None) is getattr(Bridge, name) for name, method in methods.items())
         return ours and type(self.data_collator) is RowCollator
 
     def _observe(self, window: Window) -> None:

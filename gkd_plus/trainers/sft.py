@@ -87,7 +87,8 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         data = data_collator, train_dataset, eval_dataset
         if not listed_teachers(args, teacher_model):
             refuse_by_options(args, [], seq2seq=False)
-            refuse_unless_default(args, "a teacher, or a file of rows with images", *VisionOptions.__annotations__)
+            needs_a_step = *VisionOptions.__annotations__, "micro_batch_tokens"
+            refuse_unless_default(args, "a teacher, or a file of rows with images", *needs_a_step)
             super().__init__(model, args, *data, processing_class, *trl_args, **trl_kwargs)
             return
         _refuse_another_loss(args, trl_kwargs.get("compute_loss_func") or any(trl_args[:1]))

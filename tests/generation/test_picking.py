@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from gkd_plus.generation.sampling import Sampling, sample
+from gkd_plus.generation.sampling import sample
+from gkd_plus.generation.settings import Sampling
 from tests import tiny
 
 PROMPTS = [[5, 6, 7], [5, 9], [5, 6, 7], [8] * 6]

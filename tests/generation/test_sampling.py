@@ -7,7 +7,8 @@ from transformers import GenerationConfig
 from gkd_plus.evaluation.text import reference_scores, repetition
 from gkd_plus.generation import decoding
 from gkd_plus.generation.decoding import can_decode
-from gkd_plus.generation.sampling import Sampling, sample
+from gkd_plus.generation.sampling import sample
+from gkd_plus.generation.settings import Sampling
 from gkd_plus.models.replica import replica
 from gkd_plus.models.row_attention import MODEL_TYPES, use_row_attention
 from gkd_plus.rollouts.sampled import choose_source

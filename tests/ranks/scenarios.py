@@ -23,6 +23,11 @@ from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshar
 from gkd_plus.models.projections import PREFIX
 from tests import tiny, watch
 from tests.ranks.ahead import a_sharded_teacher_is_gathered_once_a_step
+from tests.ranks.fast_paths import (
+    a_fast_path_that_fails_on_one_rank_is_dropped_by_all,
+    auto_is_alike_on_all_ranks,
+    the_cuda_path_by_tokens,
+)
 from tests.ranks.freed import the_weights_that_fsdp_replaces_are_freed
 from tests.ranks.images import images_while_sampling_sharded, images_with_a_trained_tower, images_with_lora
 from tests.ranks.rollouts import (
@@ -482,6 +487,9 @@ EQUAL = [
     lora_untied_on_policy,
     lora_with_a_trained_copy_of_a_tied_head,
     sampling_while_sharded,
+    the_cuda_path_by_tokens,
+    auto_is_alike_on_all_ranks,
+    a_fast_path_that_fails_on_one_rank_is_dropped_by_all,
     memory_is_flat_without_garbage_collection,
     own_base_as_teacher,
     loaded_teacher_and_lora_on_the_head,

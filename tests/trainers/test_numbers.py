@@ -11,7 +11,8 @@ from transformers import AutoConfig, GenerationConfig
 
 from gkd_plus import SFTConfig, SFTTrainer
 from gkd_plus.cli.main import run
-from gkd_plus.generation.sampling import Sampling, sample
+from gkd_plus.generation.sampling import sample
+from gkd_plus.generation.settings import Sampling
 from tests import reference, tiny
 from tests.tiny import chats, gkd, logged, weights
 

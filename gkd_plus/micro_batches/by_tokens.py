@@ -1,0 +1,62 @@
+"""Regroups a step's rows by their tokens, into the same number of micro-batches on every rank."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..data.grouping import fewest_groups, group_by_length, loose_rows
+from ..distributed import any_rank, gathered, note, together
+from ..layouts.padding_free import surely_padding_free
+from ..types import Layout, Row
+
+FILE, VERSION = "gkd_plus_micro_batches.json", 1
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    micro_batch: int
+    teacher: int  # In one of its calls.
+
+
+@dataclass
+class ByTokens:
+    """With `measure`, the `limits` are found from the first step's longest row, unless a checkpoint has them."""
+
+    limits: TokenLimits | None
+    measure: Callable[[Row], TokenLimits] | None = None
+    _has_told: bool = False
+
+    def __call__(self, batches: Sequence[list[Row]], layout: Layout) -> list[list[Row]]:
+        loose = loose_rows(batches)
+        if any_rank(loose is None) or loose is None:
+            if not self._has_told:
+                note("`micro_batch_tokens` leaves these batches as they are, since their collator laid them out.")
+            self._has_told = True
+            return list(batches)
+        rows = [row for row in loose if row.source != "filler"] or loose[:1]
+        if self.limits is None:
+            assert self.measure is not None
+            self.limits = self.measure(max(rows, key=lambda row: row.size))
+            note(f"`micro_batch_tokens: auto` chose {self.limits.micro_batch:,} tokens for a micro-batch.")
+        padded = not surely_padding_free(layout)
+        count = max(gathered([fewest_groups(rows, self.limits.micro_batch, padded)]))
+        groups = group_by_length(rows, min(count, len(rows)), padded)
+        return groups + [[groups[-1][-1].as_filler()] for _ in range(count - len(groups))]
+
+    def save(self, checkpoint: Path, write: bool) -> None:
+        """Free memory differs after a resume, and other micro-batches would round differently."""
+        with together():
+            if write and self.measure is not None and self.limits is not None:
+                checkpoint.mkdir(parents=True, exist_ok=True)
+                (checkpoint / FILE).write_text(json.dumps({"format_version": VERSION, "tokens": asdict(self.limits)}))
+
+    def load(self, checkpoint: Path) -> None:
+        found = []
+        with together():
+            if self.measure is not None and (checkpoint / FILE).is_file():
+                stored = json.loads((checkpoint / FILE).read_text())
+                if stored["format_version"] != VERSION:
+                    raise ValueError(f"{checkpoint / FILE} was written by a later gkd_plus. Upgrade the package.")
+                found.append(TokenLimits(**stored["tokens"]))
+        self.limits = next(iter(gathered(found)), self.limits)

@@ -1,0 +1,89 @@
+"""Builds what `micro_batch_tokens` asks for. For `auto`, it sets the free memory against each model's footprint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from accelerate import Accelerator
+from torch import nn
+
+from ..device_memory import free_and_total, most_kept
+from ..distributed import full_shape, gathered, world_size
+from ..losses.single_pass import GPU_BLOCK_BYTES
+from ..micro_batches.by_tokens import ByTokens, TokenLimits
+from ..micro_batches.footprint import Footprint, footprint
+from ..models.replica import inference
+from ..step import Step
+from ..teachers.averaged import AveragedTeacher
+from ..teachers.local import LocalTeacher
+from ..types import LOGITS, Row, Teacher
+from .launch import uses_fsdp
+from .plan import Plan
+
+_USABLE = 0.8  # Of the free memory. The rest is for fragmentation and for the buffers of collectives.
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = 4096, 32768  # Beyond these, a larger micro-batch would only take more memory.
+_TEACHERS_ROW = 256  # A teacher's tokens and images may differ from the student's, so it gets a made-up row.
+
+
+def by_tokens(
+    plan: Plan, step: Step, teachers: list[Teacher], accelerator: Accelerator, keeps: bool
+) -> ByTokens | None:
+    """`keeps` says whether sampling may keep its memory from step to step."""
+    tokens = plan.args.micro_batch_tokens
+    if isinstance(tokens, int):
+        return ByTokens(TokenLimits(tokens, plan.args.teacher_tokens_at_once))
+    return None if tokens is None else ByTokens(None, _Measuring(plan, step, teachers, accelerator.autocast, keeps))
+
+
+@dataclass
+class _Measuring:
+    plan: Plan
+    step: Step
+    teachers: list[Teacher]
+    autocast: Callable
+    keeps: bool
+
+    def __call__(self, row: Row) -> TokenLimits:
+        """All ranks must call this, and all get the limits of the one with the least room."""
+        student = footprint(self.step.student.model, self._run_student, row)
+        inner = [each.inner if isinstance(each, AveragedTeacher) else each for each in self.teachers]
+        scoring = [_of_teacher(each, row).in_scoring() for each in inner if isinstance(each, LocalTeacher)]
+        room = self._room()
+        teacher = self._fitting(room, max(scoring, default=0))
+        micro_batch = self._fitting(room, student.in_training(self.plan.args.activation_checkpointing))
+        return TokenLimits(min(micro_batch, teacher), min(teacher, self.plan.args.teacher_tokens_at_once))
+
+    def _run_student(self, rows: list[Row]) -> None:
+        student, reads = self.step.student, frozenset(name for term in self.step.terms for name in term.reads)
+        with inference(student.model), self.autocast():
+            student(student.model, self.step.layout.pack(rows), reads, lambda scores: [])
+
+    def _room(self) -> float:
+        """The bytes that will be free for activations, once the run has all else that it needs."""
+        free, total = free_and_total(self.plan.args.device)
+        kept = 2 * most_kept(free, total) if self.keeps else 0
+        return _USABLE * free - kept - GPU_BLOCK_BYTES - self._update_bytes(self.step.student.model)
+
+    def _update_bytes(self, student: nn.Module) -> float:
+        """Of fp32 gradients and Adam's two moments, which may not exist yet, and of the loss's gradient of a head."""
+        args, sizes = self.plan.args, [full_shape(p).numel() for p in student.parameters() if p.requires_grad]
+        stage = getattr(args.deepspeed_plugin, "zero_stage", 0)
+        gradients = 4 / world_size() if stage >= 2 else 4  # FSDP keeps them whole between micro-batches.
+        moments = 8 / world_size() if stage or uses_fsdp(args) else 8
+        return (gradients + moments) * sum(sizes) + 8 * max(sizes, default=0)
+
+    def _fitting(self, room: float, each_token: float) -> int:
+        """A power of two, so that small changes in the free memory seldom change it."""
+        most = _MOST_ON_A_CPU if self.plan.args.device.type == "cpu" else _MOST_ON_A_GPU
+        tokens = int(max(1, min(most, room / max(1, each_token))))
+        return min(gathered([1 << (tokens.bit_length() - 1)]))
+
+
+def _of_teacher(teacher: LocalTeacher, row: Row) -> Footprint:
+    ids = [5] * min(len(row.input_ids), _TEACHERS_ROW)
+    return footprint(teacher.network, partial(_run_teacher, teacher), type(row)(ids, ids))
+
+
+def _run_teacher(teacher: LocalTeacher, rows: list[Row]) -> None:
+    with teacher.score(rows, frozenset({LOGITS})):
+        pass
