@@ -65,7 +65,7 @@ def compare(args: argparse.Namespace, folder: str) -> None:
     results, half = {}, {"dtype": torch.bfloat16}
     for args.tuning in ("full", "lora"):
         sizes = measure(shapes.config(args.student), half, lora(args)), measure(shapes.config(args.teacher), half)
-        estimates = estimate(*sizes, args.ranks, Work(ROWS * LENGTH, 2 * ROWS * LENGTH, True, 2 * ROWS * LENGTH))
+        estimates = estimate(*sizes, args.ranks, Work(ROWS * LENGTH, 2 * ROWS * LENGTH, 2 * ROWS * LENGTH))
         for layout in args.layouts:
             flags = [f"--layout={layout}", f"--tuning={args.tuning}", f"--folder={folder}"]
             peak = max(rank["mib"] for rank in run_ranks(args.ranks, [__file__, *flags]))

@@ -20,5 +20,6 @@ learning_rate: 2.0e-4
 num_train_epochs: 1
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 4
+micro_batch_tokens: auto
 save_steps: 100
 save_total_limit: 2

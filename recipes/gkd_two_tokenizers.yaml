@@ -18,5 +18,6 @@ learning_rate: 2.0e-4
 num_train_epochs: 1
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 4
+micro_batch_tokens: auto
 logging_steps: 10
 save_merged_model: true

@@ -29,6 +29,7 @@ lora_target_modules: all-linear
 learning_rate: 1.0e-3
 max_steps: 144
 per_device_train_batch_size: 8
+micro_batch_tokens: auto
 activation_checkpointing: false
 
 eval_metrics: [token_f1]

@@ -21,6 +21,7 @@ learning_rate: 1.0e-3
 warmup_steps: 5
 num_train_epochs: 1
 per_device_train_batch_size: 4
+micro_batch_tokens: auto
 per_device_eval_batch_size: 16
 
 eval_on_start: true

@@ -87,7 +87,9 @@ def init(
     sections = [names, _method(plan, data) + length_lines, _training(data, machine, place, dtype), _evaluation(data)]
     output.parent.mkdir(parents=True, exist_ok=True)
     text = "\n\n".join("\n".join(map(_yaml, lines)) for lines in sections)
-    output.write_text(f"# For {machine}. It needs about {place.gib:.1f} GiB of that.\n{text}\n", encoding="utf-8")
+    output.write_text(
+        f"# For {machine}. It needs about {place.gib:.1f} GiB of that, and activations.\n{text}\n", encoding="utf-8"
+    )
 
     if not place.fits:
         print(f"Warning: this needs about {place.gib:.0f} GiB, which may not fit on {machine}. Try a smaller teacher.")
@@ -161,12 +163,13 @@ def _lengths(plan: Plan, data: Data, machine: Machine) -> tuple[list[Line], int]
 
 
 def _training(data: Data, machine: Machine, place: Fit, dtype: str) -> list[Line]:
-    steps = math.ceil(data.rows / (place.batch * place.accumulation * machine.count))
+    steps = math.ceil(data.rows / (place.rows * machine.count))
     epochs = min(4, math.ceil(24 / steps))
     lines: list[Line] = [("use_peft", True, "LoRA."), ("lora_r", _RANK, ""), ("lora_target_modules", "all-linear", "")]
     lines.append(("learning_rate", 1e-3 if steps <= 100 else 2e-4, "It falls to 0 by the end."))
     lines.append(("num_train_epochs", epochs, f"About {steps * epochs:,} steps. `max_steps` makes a shorter trial."))
-    lines += [("per_device_train_batch_size", place.batch, ""), ("gradient_accumulation_steps", place.accumulation, "")]
+    lines.append(("per_device_train_batch_size", place.rows, "The rows of a step."))
+    lines.append(("micro_batch_tokens", "auto", "They are split into as few micro-batches as fit."))
     lines.append(("activation_checkpointing", place.checkpointing, "It saves memory, and costs time."))
     lines += [
         ("dtype", dtype, "" if machine.has_bf16 else "This machine may be slow in bfloat16."),

@@ -25,6 +25,7 @@ from ..terminal import printable, table
 from ..types import Row
 from . import two_tokenizations
 from .arguments import get_peft_config
+from .machine import Machine
 from .memory import Work, as_one, estimate, measure
 from .recipe import Recipe
 from .sft_rows import sft_rows
@@ -162,7 +163,9 @@ def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
     tokens = args.per_device_train_batch_size * length
     sampled = window * length * plan.generates
     step_tokens = args.gradient_accumulation_steps * tokens
-    work = Work(tokens, sampled, args.activation_checkpointing, step_tokens, args.teacher_tokens_at_once)
+    keeps = plan.options.fixed_shape_decoding is not False
+    work = Work(tokens, sampled, step_tokens, Machine.here().most_kept * keeps)
     layouts = estimate(student, as_one(teachers), ranks, work)
     print(f"\nEstimated GiB on each of {ranks} ranks (computed, not measured; `--ranks` changes the count):")
     print(table({part: {name: f"{row[part]:.1f}" for name, row in layouts.items()} for part in layouts["ddp"]}))
+    print("Activations come on top of this. `micro_batch_tokens: auto` measures them, and fits them into what is left.")

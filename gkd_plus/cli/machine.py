@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from ..device_memory import most_kept
 from .memory import Size, Work, estimate
 
 ROWS_A_STEP = 16
-_USABLE = 0.75  # Of the memory. The estimate leaves out buffers and fragmentation, and can be a quarter too low.
+_USABLE = 0.7  # Of the memory. The rest is for activations, buffers and fragmentation.
+_SHORT_ROW, _ROOMY = 1024, 8  # Tokens, and spare memory as a multiple of the student's weights.
 # For several GPUs, quickest first: the estimate's layout, its accelerate config, and the options that it needs.
 _SEVERAL: list[tuple[str, str | None, dict[str, str | bool]]] = [
     ("ddp", "ddp", {}),
@@ -33,6 +35,11 @@ class Machine:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return cls(accelerator.type if accelerator else "cpu", 1, psutil.virtual_memory().total / 2**30, False)
 
+    @property
+    def most_kept(self) -> float:
+        """The most bytes that sampling keeps here by default, for its weights and again for its cache."""
+        return most_kept(self.gib * 2**30, self.gib * 2**30) if self.kind == "cuda" else 0
+
     def __str__(self) -> str:
         name = "a CPU" if self.kind == "cpu" else f"{self.count} GPU{'s' * (self.count > 1)}"
         return f"{name} with {self.gib:.0f} GiB{' each' * (self.count > 1)}"
@@ -42,31 +49,27 @@ class Machine:
 class Fit:
     launcher: str | None  # The name of an accelerate config.
     options: dict[str, str | bool]
-    batch: int
-    accumulation: int
+    rows: int  # In a step, on each device.
     checkpointing: bool
     gib: float
     fits: bool
 
 
 def fit(machine: Machine, student: Size, teacher: Size, length: int) -> Fit:
-    """The quickest layout and the largest micro-batch that fit, or else the most frugal choice."""
+    """The quickest layout that fits, or else the most frugal one."""
     layouts = _SEVERAL if machine.count > 1 else [("ddp", None, {})]
     if machine.count == 1 and machine.kind == "cuda":
         layouts = [*layouts, ("ddp", None, {"teacher_offload": True})]
     rows = max(1, ROWS_A_STEP // machine.count)
-    sizes = [batch for batch in (16, 8, 4, 2, 1) if batch <= rows]
-    choices = [(batch, False) for batch in sizes if batch * length >= 1024 or batch == sizes[0]] + [
-        (b, True) for b in sizes
-    ]
+    work = Work(length, rows * length, rows * length, machine.most_kept)
     for layout, launcher, options in layouts:
-        for batch, checkpointing in choices:
-            work = Work(batch * length, rows * length, checkpointing, rows * length)
-            parts = estimate(student, teacher, machine.count, work)[layout]
-            if options.get("teacher_offload"):
-                parts["teacher"] = teacher.live / 2**30
-            gib = parts["student"] + parts["teacher"] + parts["working"] * (1 if machine.has_bf16 else 2)
-            found = Fit(launcher, dict(options), batch, rows // batch, checkpointing, gib, gib <= _USABLE * machine.gib)
-            if found.fits:
-                return found
+        parts = estimate(student, teacher, machine.count, work)[layout]
+        if options.get("teacher_offload"):
+            parts["teacher"] = teacher.live / 2**30
+        gib = parts["student"] + parts["teacher"] + parts["working"] * (1 if machine.has_bf16 else 2)
+        # `auto` can make a micro-batch as small as one row, so only long rows or little room call for checkpointing.
+        is_roomy = length <= _SHORT_ROW and (machine.gib - gib) * 2**30 >= _ROOMY * student.weights
+        found = Fit(launcher, dict(options), rows, not is_roomy, gib, gib <= _USABLE * machine.gib)
+        if found.fits:
+            break
     return found

@@ -1,4 +1,4 @@
-"""Estimates the memory of one rank from the models' configs."""
+"""Computes the memory of one rank from the models' configs. Activations are left to `micro_batch_tokens: auto`."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,6 @@ from transformers import PreTrainedConfig
 
 from ..losses.single_pass import GPU_BLOCK_BYTES
 from ..models.shrink import depths
-from ..setup.options import TokenOptions
 from ..teachers.loading import skeleton
 
 
@@ -44,9 +43,8 @@ class Work:
 
     tokens: int  # In a micro-batch.
     sampled_tokens: int  # In the KV cache. 0 if the student does not sample.
-    checkpointing: bool
     step_tokens: int  # In all of a step's micro-batches.
-    tokens_at_once: int = TokenOptions.teacher_tokens_at_once
+    most_kept: float = 0  # The bytes that the copy which samples, and also its cache, may keep through a step.
 
     @property
     def accumulates(self) -> bool:
@@ -82,7 +80,7 @@ def as_one(teachers: list[Size]) -> Size | None:
 
 
 def estimate(student: Size, teacher: Size | None, ranks: int, work: Work) -> dict[str, dict[str, float]]:
-    """GiB a rank for each layout, computing in 16 bits. `benchmarks/memory.py` compares it with measured peaks."""
+    """GiB a rank for each layout, in 16 bits, without activations. `benchmarks/memory.py` measures the same."""
     whole_teacher = teacher.weights if teacher else 0
     live_teacher = teacher.live if teacher else 0
     sharded_teacher = min(whole_teacher, whole_teacher / ranks + live_teacher)
@@ -101,19 +99,24 @@ def estimate(student: Size, teacher: Size | None, ranks: int, work: Work) -> dic
     fsdp = (frozen + trainable * 12) / ranks + live
     fsdp_gradients = trainable * (4 / ranks + 2 * work.accumulates)
 
-    shared, gathered = _sampling(student, work, sharded=False), _sampling(student, work, sharded=True)
-    training = _training(student, work)
-    # A sharded teacher scores ahead, while the student has no activations.
-    states, scoring = _scoring_ahead(teacher, work)
-    before_sharded, before_whole = max(scoring, gathered), max(scoring, shared)  # Before the first micro-batch.
-    sharded_teacher, live_teacher = sharded_teacher + states, live_teacher + states
+    loss = min(GPU_BLOCK_BYTES, work.tokens * student.head / student.width * 4)
+    loss += 0 if student.adapted else student.head * 8  # The head's gradient.
+    if teacher is not None and work.accumulates:  # The final hidden states of a step that was scored ahead.
+        loss += work.step_tokens * teacher.width * 2
+
+    def working(updating: float, sharded: bool) -> float:
+        """Sampling and training take turns, but what is small enough stays from one sampling to the next."""
+        sampling = _sampling(student, work, sharded)
+        return max(sum(sampling), updating + sum(size for size in sampling if size <= work.most_kept))
+
+    on_ddp, on_zero = working(loss + ddp_gradients, False), max(loss, zero_update)
     layouts = {
-        "ddp": (ddp, whole_teacher, max(training + ddp_gradients, shared)),
-        "ddp, teacher sharded": (ddp, sharded_teacher, max(training + ddp_gradients, before_whole)),
-        "zero2, teacher sharded": (half_weights + zero, sharded_teacher, max(training, zero_update, before_whole)),
-        "zero3": (half_weights / ranks + zero + live, sharded_teacher, max(training, zero_update, before_sharded)),
-        "fsdp2": (fsdp, sharded_teacher, max(training + fsdp_gradients, before_sharded)),
-        "zero3_offload, teacher offloaded": (student.live, live_teacher, max(training, before_sharded)),
+        "ddp": (ddp, whole_teacher, on_ddp),
+        "ddp, teacher sharded": (ddp, sharded_teacher, on_ddp),
+        "zero2, teacher sharded": (half_weights + zero, sharded_teacher, working(on_zero, False)),
+        "zero3": (half_weights / ranks + zero + live, sharded_teacher, working(on_zero, True)),
+        "fsdp2": (fsdp, sharded_teacher, working(loss + fsdp_gradients, True)),
+        "zero3_offload, teacher offloaded": (student.live, live_teacher, working(loss, True)),
     }
     parts = ("student", "teacher", "working", "total")
     return {
@@ -122,30 +125,13 @@ def estimate(student: Size, teacher: Size | None, ranks: int, work: Work) -> dic
     }
 
 
-def _training(student: Size, work: Work) -> float:
-    """The bytes of a micro-batch's activations and its loss."""
-    per_layer = (120 if student.adapted else 70) * student.width  # What a layer keeps of a token for the backward pass.
-    kept = student.layers * 2 * student.width + per_layer if work.checkpointing else student.layers * per_layer
-    logits = min(GPU_BLOCK_BYTES, work.tokens * student.head / student.width * 4)
-    head_gradient = 0 if student.adapted else student.head * 8
-    return work.tokens * kept + logits + head_gradient
-
-
-def _scoring_ahead(teacher: Size | None, work: Work) -> tuple[float, float]:
-    """The bytes of a step's final hidden states, and of one pass's activations with the copy of the head."""
-    if teacher is None or not (work.accumulates and work.tokens_at_once):
-        return 0, 0
-    one_layer = min(work.step_tokens, work.tokens_at_once) * teacher.width * 30
-    return work.step_tokens * teacher.width * 2, one_layer + teacher.head * 2
-
-
-def _sampling(student: Size, work: Work, sharded: bool) -> float:
-    """The bytes of the copy that samples, and of its KV cache. They never exist at the same time as activations."""
+def _sampling(student: Size, work: Work, sharded: bool) -> tuple[float, float]:
+    """The bytes of the copy that samples, and of its KV cache."""
     if not work.sampled_tokens:
-        return 0
+        return 0, 0
     cache = work.sampled_tokens * student.layers * student.kv_width * 4
     embeddings = student.head * (1 if student.tied else 2)
     if sharded:  # FSDP2 hands over the embeddings in fp32.
-        return student.parameters * 2 + (0 if student.adapted else student.head * 4) + cache
+        return student.parameters * 2 + (0 if student.adapted else student.head * 4), cache
     copied = student.adapted or student.bytes_each == 4  # Unchanged 16-bit weights are shared.
-    return (student.parameters - embeddings) * 2 * copied + cache
+    return (student.parameters - embeddings) * 2 * copied, cache
