@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet -c constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 EXTRAS := deepspeed,embedding,quantization,tensorboard,dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-gpu test-oldest lint resolve
+# pip would compile every file of every package. Python compiles the few that are imported, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-fast test-all test-gpu bench-gpu test-oldest lint resolve
 
 setup: .venv/.extras
 
@@ -25,11 +28,21 @@ demo: .venv/.core
 
 # These run on the CPU on every machine.
 test: setup
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-fast: setup
+	$(BIN)/pytest -q -n 2 -m "not slow" tests/test_step.py tests/generation tests/golden tests/layouts tests/stored \
+		tests/losses/test_losses.py tests/models/test_head.py tests/models/test_one_call.py tests/trainers/test_numbers.py
+
+test-all: setup
 	$(BIN)/pytest -q -n 2
 
 test-gpu: setup
 	GKD_PLUS_TEST_GPU=1 $(BIN)/pytest -q tests/losses/test_triton.py tests/generation/test_vllm.py
 	$(BIN)/gkd-plus check
+
+bench-gpu: setup
+	$(BIN)/python benchmarks/gpu.py
 
 # The core tests, on the lowest version of each dependency that pyproject.toml allows.
 test-oldest: setup
@@ -37,7 +50,7 @@ test-oldest: setup
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct -r pyproject.toml \
 		--extra deepspeed --extra embedding --extra quantization --extra tensorboard
 	$(BIN)/uv pip install --quiet --python .venv-oldest pytest pytest-xdist hypothesis
-	.venv-oldest/bin/pytest -q -n 2 tests --ignore tests/test_docs.py --ignore tests/losses/test_triton.py
+	.venv-oldest/bin/pytest -q -n 2 -m "not slow" tests --ignore tests/test_docs.py --ignore tests/losses/test_triton.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def assert_first_step_is_plain_autograds(zoo, run, limit, batch=None, **loss):
     ("config", "entry", "extra"),
     [
         pytest.param("zero3", [ROOT / "recipes/gkd.py"], {}, marks=needs_deepspeed),
-        ("ddp", ["-m", "gkd_plus", "gkd"], {"teacher_sharding": "shard"}),
+        pytest.param("ddp", ["-m", "gkd_plus", "gkd"], {"teacher_sharding": "shard"}, marks=pytest.mark.slow),
     ],
 )
 def test_accelerate_launch_trains_a_recipe_on_two_ranks(zoo, tmp_path, flags, config, entry, extra):
@@ -80,6 +80,7 @@ trainer.save_state()
 """
 
 
+@pytest.mark.slow
 @needs_deepspeed
 def test_a_script_for_trl_0_23_runs_on_zero3(zoo, tmp_path, flags):
     (tmp_path / "old.py").write_text(OLD_SCRIPT)

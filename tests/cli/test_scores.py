@@ -76,6 +76,7 @@ def test_the_best_metric_is_checked_before_the_first_step(tmp_path, scored, comm
     assert not list(tmp_path.glob("out/*"))
 
 
+@pytest.mark.slow
 @needs_deepspeed
 def test_two_ranks_score_every_row_once(tmp_path, scored):
     (tmp_path / "asked.jsonl").write_text("".join(f'{{"question": "{"cat " * n}dog"}}\n' for n in range(5)))

@@ -141,6 +141,7 @@ def test_torch_compile_compiles_both_models_layers_and_not_again_for_each_batch(
     assert_close(weights, update(zoo, tmp_path / "plain", learning_rate=0.05)[1], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_torch_compile_compiles_no_more_for_a_deep_model_than_for_a_shallow_one(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr(onednn, "_LEAST_WEIGHTS", 100)
     counts = torch._dynamo.utils.counters["stats"]

@@ -28,11 +28,6 @@ def python(*arguments, cwd=ROOT, gpus=False):
     )
 
 
-def torchrun(ranks, *arguments):
-    address = "--master_addr", "127.0.0.1", "--master_port", free_port()
-    return python("-m", "torch.distributed.run", "--nproc_per_node", ranks, *address, *arguments)
-
-
 def accelerate(config, ranks, *arguments, port=None):
     options = "--config_file", ROOT / f"accelerate_configs/{config}.yaml", "--main_process_port", port or free_port()
     return python("-m", "accelerate.commands.launch", *options, "--num_processes", ranks, *arguments)

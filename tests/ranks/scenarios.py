@@ -547,3 +547,29 @@ LAUNCHES = {
     ],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }
+# `make test` runs these under a layout that shards the student, and each other scenario under DDP alone.
+QUICK = {
+    ("zero3", 2): [
+        full_untied,
+        lora_untied_on_policy,
+        sampling_while_sharded,
+        the_cuda_path_by_tokens,
+        auto_is_alike_on_all_ranks,
+        loaded_teacher_and_lora_on_the_head,
+        non_finite_loss_ends_every_rank,
+        qlora_with_a_device_map,
+        images_while_sampling_sharded,
+        resume_full,
+    ],
+    ("fsdp2", 2): [
+        full_tied_with_hidden_states,
+        lora_with_a_trained_copy_of_a_tied_head,
+        own_base_as_teacher,
+        memory_is_flat_without_garbage_collection,
+        the_weights_that_fsdp_replaces_are_freed,
+        routed_teachers_write_while_sharded,
+        images_with_a_trained_tower,
+    ],
+}
+_ELSEWHERE = [compiled_layers, *QUICK["zero3", 2], *QUICK["fsdp2", 2]]  # One process tests compiling.
+QUICK["ddp", 2] = [each for each in LAUNCHES["ddp", 2] if each not in _ELSEWHERE]

@@ -22,7 +22,7 @@ def losses(folder):
     return [entry["loss"] for entry in history]
 
 
-@pytest.mark.parametrize("layout", [pytest.param("zero3", marks=needs_deepspeed), "ddp"])
+@pytest.mark.parametrize("layout", [pytest.param("zero3", marks=[needs_deepspeed, pytest.mark.slow]), "ddp"])
 def test_two_machines_train_save_resume_and_equal_one_process(zoo, tmp_path, monkeypatch, layout):
     machines = [tmp_path / name for name in ("first", "second")]
     for folder in (*machines, tmp_path / "alone"):

@@ -138,7 +138,11 @@ class Breaks(TrainerCallback):
             self.server.fault = lambda body: self.fault if next(calls) == 5 or self.fault in (503, "drop") else None
 
 
-FAULTS = [(kind, fault, "cannot be used") for kind in KINDS for fault in ("short", "nan", "garbage")]
+FAULTS = [
+    pytest.param(kind, fault, "cannot be used", marks=[pytest.mark.slow] * (i != j))
+    for i, kind in enumerate(KINDS)
+    for j, fault in enumerate(("short", "nan", "garbage"))
+]
 FAULTS += [("pooling", 503, "with 503: Try later"), ("vllm", "drop", "has not answered"), ("vllm", 400, "with 400")]
 
 
