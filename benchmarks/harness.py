@@ -64,7 +64,11 @@ def run(command: list[str]) -> list[dict[str, Any]]:
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} ended with {done.returncode}:\n{done.stderr[-4000:]}")
-    return [json.loads(line) for line in re.findall(r"RESULT (\{.*\})", done.stdout)]
+    return reported(done.stdout)
+
+
+def reported(output: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in re.findall(r"RESULT (\{.*\})", output)]
 
 
 def run_ranks(ranks: int, command: list[str]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import shapes
 import step
-from harness import CUDA, DEVICE, check_agreement, medians, one_gpu, save
+from harness import CUDA, DEVICE, check_agreement, medians, one_gpu, report, save
 
 TRAINERS = ("trl_gkd_off", "gkd_plus_off")
 _TEMPLATE_TOKENS = 19
@@ -21,7 +21,7 @@ def run_case(args: argparse.Namespace, folder: str) -> None:
     args.data = Path(folder, "rows.jsonl")
     args.data.write_text(f"{json.dumps(pair)}\n" * args.steps)
     args.options = json.dumps({"max_length": int(tokens) + args.new_tokens, "activation_checkpointing": True})
-    step.run_case(args, folder)
+    report(step.run_case(args, folder))
 
 
 def compare(args: argparse.Namespace, folder: str) -> None:
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     parser.add_argument("--teacher", default="qwen2.5-7b" if CUDA else "medium")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--case", help=argparse.SUPPRESS)
-    parser.set_defaults(batch=1, accumulation=1, steps=3 if CUDA else 1, new_tokens=1)
+    parser.set_defaults(batch=1, accumulation=1, steps=3 if CUDA else 1, new_tokens=1, opening=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (run_case if options.case else compare)(options, scratch)

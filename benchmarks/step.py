@@ -38,7 +38,7 @@ def rows(args: argparse.Namespace) -> list[dict[str, Any]]:
     ordered, size = [], args.batch * args.accumulation
     for start in range(0, count, size):
         ordered += sorted(pairs[start : start + size], key=lambda pair: len(pair["question"] + pair["answer"]))
-    return [conversation(pair) for pair in ordered]
+    return [conversation(pair | {"question": "-" * args.opening + pair["question"]}) for pair in ordered]
 
 
 def conversation(pair: dict[str, str]) -> dict[str, Any]:
@@ -92,17 +92,17 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
     )
 
 
-def run_case(args: argparse.Namespace, folder: str) -> None:
+def run_case(args: argparse.Namespace, folder: str) -> dict[str, Any]:
     trainer = build_trainer(args, folder)
     if args.case == "products_off":
         size, timed = args.batch * args.accumulation, range(args.steps)[1:] or [0]
         operations = [step_operations(trainer, trainer.train_dataset[i * size : (i + 1) * size]) for i in timed]
-        return report({"seconds": sum(operations) / len(timed) / best_rate()})
+        return {"seconds": sum(operations) / len(timed) / best_rate()}
     torch.backends.mkldnn.enabled = "blas" not in args.case
-    time_steps(trainer, args.steps)
+    return time_steps(trainer, args.steps)
 
 
-def time_steps(trainer: Any, steps: int) -> None:
+def time_steps(trainer: Any, steps: int) -> dict[str, Any]:
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
@@ -118,7 +118,7 @@ def time_steps(trainer: Any, steps: int) -> None:
     if steps > 1:  # The first step also builds kernels.
         result["seconds"] = (ends[-1] - ends[0]) / (steps - 1)
     first, last = trainer.state.log_history[0], trainer.state.log_history[steps - 1]
-    report(result | {"loss": first["loss"]} | {key: value for key, value in last.items() if key.startswith("time/")})
+    return result | {"loss": first["loss"]} | {key: value for key, value in last.items() if key.startswith("time/")}
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
@@ -166,6 +166,7 @@ def arguments() -> argparse.Namespace:
         parser.add_argument(name)
     for name, default in {"batch": 4, "accumulation": 4, "new_tokens": 128, "steps": 3, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--opening", type=int, default=0, help="characters with which every question opens")
     parser.add_argument("--options", default="{}", help="more options for every trainer, as JSON")
     parser.add_argument("--cases", nargs="+", default=CASES, choices=CASES)
     for name in ("--case", "--cache"):
@@ -186,4 +187,7 @@ def arguments() -> argparse.Namespace:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         options = arguments()
-        (run_case if options.case else compare)(options, scratch)
+        if options.case:
+            report(run_case(options, scratch))
+        else:
+            compare(options, scratch)

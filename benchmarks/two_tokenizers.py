@@ -13,7 +13,7 @@ from typing import Any
 import quality
 import step
 from datasets import Dataset
-from harness import medians, one_gpu, save
+from harness import medians, one_gpu, report, save
 from quality import DTYPE, TEACHER
 from tasks import Rows, Task, fields
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
@@ -107,7 +107,7 @@ def time_case(args: argparse.Namespace, folder: str) -> None:
     method, _, policy = args.case.rpartition("_")
     options = {"per_device_train_batch_size": args.batch, "max_steps": args.steps, "logging_steps": 1}
     options |= (METHODS["gold"] if method == "gold" else MIXED) | {"lmbda": float(policy == "on")}
-    step.time_steps(build(method, step.rows(args), folder, args.new_tokens, options), args.steps)
+    report(step.time_steps(build(method, step.rows(args), folder, args.new_tokens, options), args.steps))
 
 
 if __name__ == "__main__":
@@ -122,7 +122,7 @@ if __name__ == "__main__":
     for name, default in {"batch": 4, "new_tokens": 64, "steps": 2, "repeats": 1}.items():
         timing.add_argument(f"--{name}", type=int, default=default)
     timing.add_argument("--case", help=argparse.SUPPRESS)
-    timing.set_defaults(accumulation=1)
+    timing.set_defaults(accumulation=1, opening=0)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if given.job == "score":

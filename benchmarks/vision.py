@@ -13,7 +13,7 @@ from pathlib import Path
 import step
 import trl
 from datasets import Dataset, Image
-from harness import CUDA, DEVICE, medians, one_gpu, save
+from harness import CUDA, DEVICE, medians, one_gpu, report, save
 from peft import LoraConfig
 from transformers import AutoModelForImageTextToText, AutoProcessor, ProcessorMixin
 
@@ -67,7 +67,7 @@ def run_case(args: argparse.Namespace) -> None:
         Dataset.from_list(rows).cast_column("image", Image()),
         peft_config=LoraConfig(r=16, target_modules=r".*text_model.*_proj", task_type="CAUSAL_LM"),
     )
-    step.time_steps(trainer, args.steps)
+    report(step.time_steps(trainer, args.steps))
 
 
 def score(name: str, side: int, file: Path) -> None:
