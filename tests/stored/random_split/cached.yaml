@@ -1,0 +1,23 @@
+{
+ "use_cpu": true,
+ "bf16": false,
+ "report_to": "none",
+ "disable_tqdm": true,
+ "save_strategy": "no",
+ "optim": "sgd",
+ "learning_rate": 0.5,
+ "lr_scheduler_type": "constant",
+ "max_grad_norm": 0.0,
+ "logging_steps": 1,
+ "max_steps": 2,
+ "per_device_train_batch_size": 4,
+ "model_name_or_path": "student",
+ "teacher_model_name_or_path": "teacher",
+ "max_new_tokens": 4,
+ "dataset_name": "rows.jsonl",
+ "test_split_size": 0.3,
+ "lmbda": 0,
+ "teacher_cache_dir": "cache",
+ "output_dir": "cached",
+ "do_eval": true
+}
