@@ -26,6 +26,7 @@ from harness import CUDA, DEVICE, check_agreement, hardware, measured, one_gpu, 
 ROWS, DECODED_ROWS, NEW_TOKENS = 16, 64, 128 if CUDA else 16
 SECONDS = 465  # For everything. What has not finished by then is reported as not measured.
 OURS = {"micro_batch_tokens": "auto", "fixed_shape_decoding": True}
+PATHS = ("fixed_shapes", "one_call")
 LIGER, COMPILED = {"use_liger_kernel": True}, {"torch_compile": True}
 
 
@@ -137,6 +138,8 @@ def tables(results: dict[str, dict[str, Any]]) -> str:
     lines += [
         f"| {name} | {results[name].get('error') or f'{1000 * seconds[name]:,.1f}'} |" for name in sorted(results)
     ]
+    if plain := [name for name, each in results.items() if not all(each.get(path, True) for path in PATHS)]:
+        lines += ["", f"These did not take all of the paths for a GPU: {'; '.join(plain)}."]
     lines += ["", "| Target | Measured | Asked of a GPU |", "|---|---|---|"]
     return "\n".join(lines + [f"| {name} | {value:.2f} | {asked} |" for name, value, asked in targets])
 

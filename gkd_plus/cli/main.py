@@ -85,6 +85,8 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=int, default=16, help="requests, or a local model's rows, at once (default: 16)")
     add(
         "--fixed_shape_decoding",
+        nargs="?",
+        const=True,
         type=_true_or_false,
         help="true or false, for a local model (default: on CUDA)",
     )

@@ -14,19 +14,17 @@ from .picking import Picker
 
 @dataclass(frozen=True)
 class Progress:
-    """All that some rows need to go on. It is the form in which they move into a batch of another size."""
+    """What some rows need beside their cache. It is the form in which they move into a batch of another size."""
 
-    cache: list[Tensor]  # Each layer's keys and then its values, as `[rows, heads, columns, width]`.
     filled: Tensor  # `[rows, columns]`: where the cache holds a token, and not padding.
     tokens: Tensor  # `[rows]`: the latest, which are not in the cache yet.
     left: Tensor  # `[rows]`: how many more tokens each row may get. It is 0 once a row has stopped.
     seen: Tensor | None  # For the repetition penalty.
 
-    def of(self, rows: list[int]) -> "Progress":
+    def of(self, rows: Tensor) -> "Progress":
         """A copy of those rows."""
-        index = torch.tensor(rows, device=self.tokens.device)
-        seen = None if self.seen is None else self.seen[index]
-        return Progress([x[index] for x in self.cache], self.filled[index], self.tokens[index], self.left[index], seen)
+        seen = None if self.seen is None else self.seen[rows]
+        return Progress(self.filled[rows], self.tokens[rows], self.left[rows], seen)
 
 
 class FixedBatch:
@@ -35,10 +33,11 @@ class FixedBatch:
     A row that has stopped runs on, and so does a place that holds no row. What they write is -1.
     """
 
-    logits: Tensor  # Of the latest step.
+    logits: Tensor | None = None  # If it is given, each step leaves its logits here.
 
     def __init__(self, cache: list[Tensor], pick: Picker, stop_ids: set[int]) -> None:
-        self.cache, self.pick = cache, pick
+        self.cache = cache  # Each layer's keys and then its values, as `[rows, heads, room, width]`.
+        self.pick = pick
         self.rows, _, self.room, _ = cache[0].shape
         self.mask = cache[0].new_empty(self.rows, 1, 1, self.room)  # It is added to the attention scores.
         self.column = cache[0].new_empty(1, dtype=torch.long)  # Where all rows' next keys go.
@@ -50,8 +49,6 @@ class FixedBatch:
 
     def load(self, progress: Progress) -> None:
         rows, columns = progress.filled.shape
-        for own, given in zip(self.cache, progress.cache, strict=True):
-            own.zero_()[:rows, :, :columns] = given  # A NaN that an earlier batch left would get through the mask.
         self.mask.fill_(-torch.inf)[:rows, 0, 0, :columns].masked_fill_(progress.filled, 0)
         self.column.fill_(columns)
         self.tokens.zero_()[:rows] = progress.tokens
@@ -61,14 +58,15 @@ class FixedBatch:
             self.seen[:rows] = progress.seen
 
     def progress(self, columns: int) -> Progress:
-        filled = self.mask[:, 0, 0, :columns] == 0
-        return Progress([x[:, :, :columns] for x in self.cache], filled, self.tokens, self.left, self.seen)
+        return Progress(self.mask[:, 0, 0, :columns] == 0, self.tokens, self.left, self.seen)
 
     def step(self, model: PreTrainedModel) -> None:
         self.mask.index_fill_(3, self.column, 0)
         inputs = {"input_ids": self.tokens[:, None], "position_ids": self.positions[:, None]}
-        self.logits = model(**inputs, **attention_inputs(self), use_cache=False).logits[:, -1]
-        self.tokens.copy_(self.pick(self.logits, self.seen, last=self.tokens))
+        logits = model(**inputs, **attention_inputs(self), use_cache=False).logits[:, -1]
+        if self.logits is not None:
+            self.logits.copy_(logits)
+        self.tokens.copy_(self.pick(logits, self.seen, last=self.tokens))
         self.written.index_copy_(1, self.column, self.tokens.masked_fill(self.left == 0, -1)[:, None])
         self.left.sub_(1).clamp_(min=0).masked_fill_(self.stops.index_select(0, self.tokens), 0)
         self.positions.add_(1)

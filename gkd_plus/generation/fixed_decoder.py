@@ -1,5 +1,6 @@
 """Decoding with a few fixed sizes of batch and cache, each of which CUDA replays as a graph."""
 
+import math
 from collections.abc import Hashable
 from functools import partial
 from itertools import chain
@@ -66,17 +67,19 @@ class FixedShapeDecoder:
         """Takes over the prompts that were `read`. `tokens` are the rows' first, and `rooms` the most for each."""
         completions, stop_ids = [[token] for token in tokens.tolist()], sampling.stop_ids
         left = [0 if own[0] in stop_ids else room - 1 for own, room in zip(completions, rooms, strict=True)]
-        progress = Progress(read.give_up_cache(), read.mask.bool(), tokens, tokens.new_tensor(left), seen)
+        cache, progress = read.give_up_cache(), Progress(read.mask.bool(), tokens, tokens.new_tensor(left), seen)
         rows, columns = list(range(len(left))), read.mask.shape[1]  # `rows` has the row in each place of the batch.
-        batch = None
+        batch, largest = None, 8 * math.ceil(len(rows) / 8)
         self._start(read.model, derived_seed("fixed shapes", seed))
         while going := [place for place, count in enumerate(left) if count]:
-            size = min(_power_of_two(len(going)), sampling.batch_size)
+            size = min(_power_of_two(len(going)), largest, sampling.batch_size)
             if batch is None or size < batch.rows or columns == batch.room:
-                progress = (progress if batch is None else batch.progress(columns)).of(going)
-                rows, batch = [rows[place] for place in going], None
-                batch = self._batch(progress, size, _room(columns, max(left)), read.logits.shape[1], sampling)
-                del progress
+                if batch is not None:
+                    cache, progress = [states[:, :, :columns] for states in batch.cache], batch.progress(columns)
+                rows, index, batch = [rows[place] for place in going], tokens.new_tensor(going), None
+                moved = self._moved(cache, index, size, _room(columns, max(left)))
+                batch = self._batch(moved, progress.of(index), read.logits.shape[1], sampling)
+                del moved
             steps = min(sampling.tokens_per_read or GPU_TOKENS_PER_READ, max(left), batch.room - columns)
             self._advance(batch, read.model, steps)
             written, left = batch.read(columns, columns + steps)
@@ -97,17 +100,27 @@ class FixedShapeDecoder:
             for _ in range(steps):
                 self._graphs.run(batch, partial(batch.step, model))
 
-    def _batch(self, progress: Progress, rows: int, room: int, width: int, sampling: Sampling) -> FixedBatch:
-        """One of that size, which holds `progress`. Its logits are `width` wide."""
-        values = progress.cache[1]  # Under autocast the keys are wider.
-        shape = torch.Size([rows, values.shape[1], room, values.shape[3]])
-        if not self._storage or len(self._storage[0]) < shape.numel() or self._storage[0].dtype != values.dtype:
+    def _moved(self, cache: list[Tensor], kept: Tensor, rows: int, room: int) -> list[Tensor]:
+        """The `kept` rows, in a cache of that size. It empties `cache` a layer at a time, so that none exists twice."""
+        dtype, shape = cache[1].dtype, torch.Size([rows, cache[1].shape[1], room, cache[1].shape[3]])
+        grows = not self._storage or len(self._storage[0]) < shape.numel() or self._storage[0].dtype != dtype
+        if grows:
             self._forget()
-            self._storage.clear()  # The old one is freed first.
-            self._storage += [values.new_empty(shape.numel()) for _ in progress.cache]
-        key = rows, room, _settings(sampling)
+            self._storage = []
+        moved = []
+        for index in range(len(cache)):
+            given = cache.pop(0)[kept]
+            if grows:  # The dtype is the values'. Under autocast the keys come wider.
+                self._storage.append(given.new_empty(shape.numel(), dtype=dtype))
+            # A NaN that an earlier batch has left would get through the mask, so the rest is cleared.
+            moved.append(self._storage[index][: shape.numel()].view(shape).zero_())
+            moved[-1][: len(given), :, : given.shape[2]] = given
+        return moved
+
+    def _batch(self, cache: list[Tensor], progress: Progress, width: int, sampling: Sampling) -> FixedBatch:
+        """The one for that `cache`, loaded with `progress`. Its logits are `width` wide."""
+        key = cache[0].shape, _settings(sampling)
         if key not in self._batches:
-            cache = [flat[: shape.numel()].view(shape) for flat in self._storage]
             pick = Picker(sampling, width, self._graphs.generator, draw_by_race)
             self._batches[key] = FixedBatch(cache, pick, sampling.stop_ids)
         self._batches[key].load(progress)
@@ -118,24 +131,28 @@ class FixedShapeDecoder:
         self._batches.clear()
 
     def _fault(self, model: PreTrainedModel, sampling: Sampling) -> str | None:
+        try:
+            return self._compared(model, sampling)
+        except Exception as error:
+            return described(error)
+
+    def _compared(self, model: PreTrainedModel, sampling: Sampling) -> str | None:
         """Takes four steps both ways: one that must not wait for the device, one that is recorded, and two replays."""
         plain = CausalDecoding(model, _PROBE, self.device, share_prefix=False)
         cache = [states for layer in plain.cache.layers for states in (layer.keys, layer.values)]
-        tokens = torch.tensor([5, 6, 7], device=self.device)
-        try:
-            self._start(model, seed=0)
-            progress = Progress(cache, plain.mask.bool(), tokens, tokens, None)
-            batch = self._batch(progress, 4, _room(plain.mask.shape[1], 4), plain.logits.shape[1], sampling)
-            with attention_replaced(model.config, NAME), no_waiting(self.device):
-                batch.step(model)
-            plain.step(tokens, idle=False)
-            for _ in range(3):
-                plain.step(batch.tokens[: len(_PROBE)].clone(), idle=False)
-                self._advance(batch, model, 1)
-        except Exception as error:
-            return described(error)
+        rows, tokens = torch.tensor([[0, 1, 2], [5, 6, 7]], device=self.device)
+        self._start(model, seed=0)
+        cache = self._moved(cache, rows, 4, _room(plain.mask.shape[1], 4))
+        batch = self._batch(cache, Progress(plain.mask.bool(), tokens, tokens, None), plain.logits.shape[1], sampling)
+        batch.logits = plain.logits.new_empty(batch.rows, plain.logits.shape[1])
+        with attention_replaced(model.config, NAME), no_waiting(self.device):
+            batch.step(model)
+        plain.step(tokens, idle=False)
+        for _ in range(3):
+            plain.step(batch.tokens[rows], idle=False)
+            self._advance(batch, model, 1)
         limit = HALF_LIMIT if batch.mask.element_size() < 4 else _FP32_LIMIT
-        return mismatch("logits", batch.logits[: len(_PROBE)], plain.logits, limit)
+        return mismatch("logits", batch.logits[rows], plain.logits, limit)
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:

@@ -36,13 +36,22 @@ class ByTokens:
             return list(batches)
         rows = [row for row in loose if row.source != "filler"] or loose[:1]
         if self.limits is None:
-            assert self.measure is not None
-            self.limits = self.measure(max(rows, key=lambda row: row.size))
-            note(f"`micro_batch_tokens: auto` chose {self.limits.micro_batch:,} tokens for a micro-batch.")
+            self.limits = self._measured(max(rows, key=lambda row: row.size))
         padded = not surely_padding_free(layout)
         count = max(gathered([fewest_groups(rows, self.limits.micro_batch, padded)]))
         groups = group_by_length(rows, min(count, len(rows)), padded)
         return groups + [[groups[-1][-1].as_filler()] for _ in range(count - len(groups))]
+
+    def _measured(self, longest: Row) -> TokenLimits:
+        assert self.measure is not None
+        limits = self.measure(longest)
+        note(f"`micro_batch_tokens: auto` chose {limits.micro_batch:,} tokens for a micro-batch.")
+        if limits.micro_batch < longest.size:
+            note(
+                f"That is less than a row of {longest.size:,}, so rows run alone and memory may still run out. To make "
+                "room, turn `activation_checkpointing` on, use LoRA, or shard a model. A number overrides `auto`."
+            )
+        return limits
 
     def save(self, checkpoint: Path, write: bool) -> None:
         """Free memory differs after a resume, and other micro-batches would round differently."""
@@ -59,4 +68,6 @@ class ByTokens:
                 if stored["format_version"] != VERSION:
                     raise ValueError(f"{checkpoint / FILE} was written by a later gkd_plus. Upgrade the package.")
                 found.append(TokenLimits(**stored["tokens"]))
-        self.limits = next(iter(gathered(found)), self.limits)
+        if found := gathered(found):
+            self.limits = found[0]
+            note(f"`micro_batch_tokens: auto` keeps the checkpoint's {self.limits.micro_batch:,} tokens.")

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._compat import TorchDispatchMode, tree_leaves
@@ -76,6 +77,7 @@ def footprint(model: nn.Module, run: Callable[[list[Row]], object], row: Row) ->
 
 def _allocated(model: nn.Module, run: Callable[[list[Row]], object], rows: list[Row]) -> tuple[int, ...]:
     with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # A layer that ran here would never be compiled.
         allocations = stack.enter_context(_Allocations())
         for layer in repeated_layers(model):
             stack.enter_context(layer.register_forward_pre_hook(allocations.enter, with_kwargs=True))

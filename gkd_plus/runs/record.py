@@ -26,7 +26,7 @@ _OPTIONS = """
     top_p top_k min_p repetition_penalty num_generations num_iterations distillation_mode distillation_is_clip
     reward_funcs reward_weights policy_weight scale_rewards epsilon epsilon_high chat_template_kwargs tools
     environment_factory max_tool_calling_iterations generation_kwargs shuffle_dataset processor_kwargs
-    teacher_processor_kwargs
+    teacher_processor_kwargs fixed_shape_decoding micro_batch_tokens
     seed data_seed train_sampling_strategy load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
 _TOKENS = ("input_ids", "labels", "prompt_ids")

@@ -50,8 +50,12 @@ class _Measuring:
         scoring = [_of_teacher(each, row).in_scoring() for each in inner if isinstance(each, LocalTeacher)]
         room = self._room()
         teacher = self._fitting(room, max(scoring, default=0))
-        micro_batch = self._fitting(room, student.in_training(self.plan.args.activation_checkpointing))
+        micro_batch = self._fitting(room, student.in_training(self._checkpoints_every_layer()))
         return TokenLimits(min(micro_batch, teacher), min(teacher, self.plan.args.teacher_tokens_at_once))
+
+    def _checkpoints_every_layer(self) -> bool:
+        options = self.plan.args.activation_checkpointing_kwargs or {}
+        return self.plan.args.activation_checkpointing and options.get("every_n_layers", 1) == 1
 
     def _run_student(self, rows: list[Row]) -> None:
         student, reads = self.step.student, frozenset(name for term in self.step.terms for name in term.reads)
@@ -65,12 +69,15 @@ class _Measuring:
         return _USABLE * free - kept - GPU_BLOCK_BYTES - self._update_bytes(self.step.student.model)
 
     def _update_bytes(self, student: nn.Module) -> float:
-        """Of fp32 gradients and Adam's two moments, which may not exist yet, and of the loss's gradient of a head."""
-        args, sizes = self.plan.args, [full_shape(p).numel() for p in student.parameters() if p.requires_grad]
+        """Of the gradients and Adam's two moments, which may not exist yet, and of the loss's gradient of a head."""
+        args, trained = self.plan.args, [p for p in student.parameters() if p.requires_grad]
+        sizes = [full_shape(p).numel() for p in trained]
         stage = getattr(args.deepspeed_plugin, "zero_stage", 0)
-        gradients = 4 / world_size() if stage >= 2 else 4  # FSDP keeps them whole between micro-batches.
-        moments = 8 / world_size() if stage or uses_fsdp(args) else 8
-        return (gradients + moments) * sum(sizes) + 8 * max(sizes, default=0)
+        if stage or uses_fsdp(args):  # They update in fp32. FSDP keeps the gradients whole between micro-batches.
+            state = sum(sizes) * (8 / world_size() + (4 / world_size() if stage >= 2 else 4))
+        else:
+            state = 3 * sum(p.nbytes for p in trained)
+        return state + 8 * max(sizes, default=0)
 
     def _fitting(self, room: float, each_token: float) -> int:
         """A power of two, so that small changes in the free memory seldom change it."""

@@ -12,7 +12,7 @@ def option(default: object, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
-def check_choice(owner: object, name: str, choices: tuple[str | None, ...]) -> None:
+def check_choice(owner: object, name: str, choices: tuple[object, ...]) -> None:
     if getattr(owner, name) not in choices:
         raise ValueError(f"`{name}` is {getattr(owner, name)!r}. Choose one of: {', '.join(map(str, choices))}.")
 

@@ -170,10 +170,15 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
 
     def _check_micro_batch_tokens(self) -> None:
         given = self.micro_batch_tokens
-        if given in (None, "auto"):
+        if given == "auto":
+            return
+        if str(given).lower() == "none":  # A flag then unsets what a recipe has.
+            self.micro_batch_tokens = None
             return
         if not str(given).isdecimal() or not int(str(given)):
-            raise ValueError(f"`micro_batch_tokens` is {given!r}. It must be `auto`, or a whole number of at least 1.")
+            raise ValueError(
+                f"`micro_batch_tokens` is {given!r}, and must be `auto`, or a whole number above 0, or `none`."
+            )
         self.micro_batch_tokens = int(str(given))
 
     def refuse_to_learn_nothing(self) -> None:
@@ -216,6 +221,7 @@ class GenerationOptions(OwnCodeOptions, FilterOptions, TeacherPromptOptions):
         if self.eval_metrics:
             self.eval_metrics, self.eval_generate = named(self.eval_metrics, "metric"), True
         check_range(self, "lmbda", 0, 1)
+        check_choice(self, "fixed_shape_decoding", (None, True, False))
         for name in ("temperature", "eval_temperature"):
             check_range(self, name, 0)
         for name in ("max_new_tokens", "max_prompt_length", "generation_batch_size"):

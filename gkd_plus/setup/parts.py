@@ -221,7 +221,8 @@ def build_parts(
 
     rollout, teacher = sampled or DatasetRollout(), combined(plan, teachers, teachers_tokens)
     step = Step(Scorer(student), rollout, layout, teacher, terms, Tally(args.device), Stopwatch(args.device))
-    grouping = by_tokens(plan, step, teachers, accelerator, keeps=decoder.is_on and sampled is not None)
+    samples = plan.generates or plan.options.eval_generate
+    grouping = by_tokens(plan, step, teachers, accelerator, keeps=decoder.is_on and samples)
     step.grouping = grouping or step.grouping
     if sampled is not None and plan.toolbox is not None:
         sampled.tools = ToolUse(plan.toolbox, encoder_of(plan, True), args.max_tool_calling_iterations, step.tally.add)

@@ -66,5 +66,9 @@ def _compile_layers(args: TrainingArguments, model: nn.Module) -> None:
     """The layers share their code, so it is compiled once, and for any number of tokens."""
     backend = "inductor" if args.torch_compile_backend in (None, "cudagraphs") else args.torch_compile_backend
     mode = _WITHOUT_CUDA_GRAPHS.get(args.torch_compile_mode, args.torch_compile_mode)
-    for layer in repeated_layers(model):
-        layer.compile(backend=backend, mode=mode, dynamic=True)
+    modules = list(repeated_layers(model))
+    if args.activation_checkpointing and any(weight.requires_grad for weight in model.parameters()):
+        # A layer holds its own checkpoint, and the compiler skips a checkpoint that has our attention in it.
+        modules = [part for layer in modules for part in layer.children()]
+    for module in modules:
+        module.compile(backend=backend, mode=mode, dynamic=True)

@@ -1,5 +1,6 @@
 """Decoding with fixed shapes, as it is and replayed, against `generate` and the plain loop."""
 
+import weakref
 from contextlib import nullcontext
 from itertools import chain
 
@@ -97,7 +98,7 @@ def test_each_token_has_the_same_operators_shapes_and_addresses_and_no_read(monk
     fixed(model, PROMPTS, sampling, decoder=decoder)
 
     def watched(batch, model):
-        own = [each for each in vars(batch).values() if isinstance(each, torch.Tensor) and each is not batch.logits]
+        own = [each for each in vars(batch).values() if isinstance(each, torch.Tensor)]
         lasting = {each.data_ptr() for each in chain(own, batch.cache, model.parameters())}
         with watch.ReadsAndCollectives() as reads, watch.Operators() as operators:
             step(batch, model)
@@ -226,3 +227,21 @@ def test_it_serves_the_student_the_teacher_and_evaluation_unless_turned_off(zoo,
     assert_close(found, expected, rtol=1e-4, atol=1e-5)
     used = [each.decoder._is_checked and each.decoder.is_on for each in (parts.student_writer, parts.teachers[0])]
     assert [*used, Graph.replays > 0] == [option is None] * 3
+
+
+def test_a_cache_that_grows_is_moved_a_layer_at_a_time(monkeypatch):
+    monkeypatch.setattr(fixed_decoder, "LEAST_ROOM", 8)
+    model, made, alive = tiny.model(layers=6), [], []
+    new_empty = torch.Tensor.new_empty
+
+    def watched(tensor, *size, **options):
+        result = new_empty(tensor, *size, **options)
+        if "dtype" in options and result.is_floating_point():
+            made.append(weakref.ref(result.untyped_storage()))
+            alive.append(sum(each() is not None for each in made))
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", watched)
+    monkeypatch.setattr(fixed_decoder, "_PROBE", [[5]] * 3)
+    fixed(model, PROMPTS, settings({"eos_token_id": None}))
+    assert len(made) >= 3 * 12 and max(alive) == 12

@@ -171,3 +171,18 @@ def test_the_teacher_gets_the_layer_kernels_of_liger_that_are_asked_for(zoo, tmp
 def test_an_offloaded_teacher_keeps_its_own_layers(zoo, tmp_path, caplog):
     teacher = tiny.gkd(zoo, tmp_path, use_liger_kernel=True, teacher_offload=True).teacher_model
     assert "leave the teacher as it is" in caplog.text and teacher(IDS).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_layers_still_run_once_auto_has_measured_them(zoo, tmp_path, monkeypatch, checkpointing):
+    runs, compile_module = [], torch.nn.Module.compile
+
+    def backend(graph, inputs, **options):
+        return lambda *args: runs.append(torch.is_grad_enabled()) or graph(*args)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda each, **_: compile_module(each, backend=backend))
+    options = {"micro_batch_tokens": "auto", "activation_checkpointing": checkpointing, "max_steps": 1}
+    models, parts = (tiny.model(layers=1), tiny.model(layers=1)), {"processing_class": tiny.tokenizer()}
+    tiny.gkd(zoo, tmp_path, *models, trainer=parts, torch_compile_backend="eager", **options).train()
+    assert set(runs) == {False, True}  # The teacher's and the student's.
