@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from inspect import signature
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any, cast
 
 import trl
@@ -29,7 +29,6 @@ from torch.utils._pytree import tree_leaves
 from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerBase,
     Trainer,
     TrainingArguments,
     modeling_utils,
@@ -87,17 +86,9 @@ def around_trl_init(model: PreTrainedModel, args: TrainingArguments) -> Iterator
         core.forward = forward
 
 
-def tokenized_by_trl(
-    dataset: Dataset,
-    packing: bool,
-    tokenizer: PreTrainedTokenizerBase,
-    template: str | None,
-    only_completions: bool,
-    args: trl.SFTConfig,
-) -> Dataset:
-    """What `trl.SFTTrainer` makes of a data set, without the trainer and its model."""
-    trainer = SimpleNamespace(_tokenizer=tokenizer, chat_template=template, completion_only_loss=only_completions)
-    return trl.SFTTrainer._prepare_dataset(trainer, dataset, tokenizer, args, packing, None, "cached")
+def packed_by_trl(dataset: Dataset, args: trl.SFTConfig, packing: bool, split: str) -> Dataset:
+    """What `trl.SFTTrainer` does with ids and labels, without the trainer and its model."""
+    return trl.SFTTrainer._prepare_dataset(None, dataset, None, args, packing, None, split)
 
 
 def json_options(config: type[TrainingArguments]) -> list[str]:

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from .terminal import printable
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
 logger = logging.getLogger("gkd_plus")
 
 
@@ -94,9 +95,19 @@ def together() -> Iterator[None]:
     kind = type(failure) if failure and takes_a_message else RuntimeError
     reports = gathered([(kind, f"{failure} (on rank {rank()})")] if failure else [])
     if failure:
-        raise failure
+        raise on_all_ranks(failure)
     kind, message = reports[0]
-    raise (RuntimeError if issubclass(kind, UnicodeError) else kind)(message)
+    raise on_all_ranks((RuntimeError if issubclass(kind, UnicodeError) else kind)(message))
+
+
+def on_all_ranks(error: E) -> E:
+    """Marks an error that every rank raises at the same place, so that they can still act together after it."""
+    vars(error)["on_all_ranks"] = True
+    return error
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    return world_size() == 1 or "on_all_ranks" in vars(error)
 
 
 def main_first(work: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from accelerate.utils import reduce
 from torch import Tensor
 
-from .distributed import gathered, rank, together, world_size
+from .distributed import gathered, on_all_ranks, rank, together, world_size
 from .types import Scores, Stats
 
 _ROOM = 256  # For sums and counts. The reduction has one size, so that ranks that disagree on names cannot hang.
@@ -52,11 +52,12 @@ class Tally:
     def close_step(self, step: int) -> None:
         """Call this on all ranks before the update. An overflow of fp16 gradients is the scaler's business."""
         if failed := self._settle(f"at step {step + 1}"):
-            raise FloatingPointError(
+            error = FloatingPointError(
                 f"The loss is not finite at step {step + 1} on {failed}. Training stopped before that update. If one "
                 "model rules out (-inf) a token that the other allows, a KL is infinite: use `jsd` or a skew KL. "
                 "Otherwise look for fp16 activations that overflow (use bf16) or a learning rate that is too high."
             )
+            raise on_all_ranks(error)
 
     def flush(self) -> dict[str, float]:
         """The means since the last flush. All ranks must call this."""
@@ -85,7 +86,7 @@ class Tally:
         not_finite, broken_teacher, fingerprints = (read[_ROOM + i :: 3] for i in range(3))
         if any(broken_teacher):  # As the stand-ins of a teacher that has failed are.
             self.raise_any_failure()
-            raise broken_teacher_error(f"{when} on {_ranks(broken_teacher)}")
+            raise on_all_ranks(broken_teacher_error(f"{when} on {_ranks(broken_teacher)}"))
 
         if len(set(fingerprints)) == 1 and len(values) <= _ROOM:
             sums = list(zip(own, read[0::2], read[1::2], strict=False))

@@ -9,7 +9,6 @@ output_dir: runs/embedding
 
 divergence: forward_kl
 distill_temperature: 2.0
-max_length: 256
 
 learning_rate: 1.0e-4
 warmup_steps: 5

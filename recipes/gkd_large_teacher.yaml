@@ -10,7 +10,6 @@ output_dir: runs/gkd_large_teacher
 lmbda: 1.0  # Below 1, it also trains on the rows' answers.
 beta: 0.5
 max_new_tokens: 512
-max_length: 2048
 
 use_peft: true
 lora_r: 32

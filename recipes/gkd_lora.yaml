@@ -9,7 +9,6 @@ output_dir: runs/gkd_lora
 lmbda: 1.0
 beta: 0.5
 max_new_tokens: 512
-max_length: 2048
 
 use_peft: true
 lora_r: 32

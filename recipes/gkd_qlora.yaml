@@ -11,7 +11,6 @@ output_dir: runs/gkd_qlora
 lmbda: 1.0  # Below 1, it also trains on the rows' answers.
 beta: 0.5
 max_new_tokens: 512
-max_length: 2048
 
 load_in_4bit: true
 use_peft: true

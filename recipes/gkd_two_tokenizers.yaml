@@ -10,7 +10,6 @@ lmbda: 0.5
 seq_kd: true
 beta: 0.0
 max_new_tokens: 256
-max_length: 1024
 
 use_peft: true
 lora_target_modules: all-linear

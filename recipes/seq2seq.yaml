@@ -14,7 +14,6 @@ divergence: forward_kl
 ce_weight: 0.5
 hidden_weight: 1.0
 hidden_loss: cosine
-max_prompt_length: 256
 max_new_tokens: 32
 
 learning_rate: 1.0e-3

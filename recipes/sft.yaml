@@ -9,7 +9,6 @@ divergence: forward_kl
 ce_weight: 0.5
 distill_weight: 0.5
 packing: true
-max_length: 2048
 
 use_peft: true
 lora_target_modules: all-linear

@@ -51,8 +51,8 @@ def workplace(zoo, tmp_path, monkeypatch):
     for name in ("train", "test"):
         path = tmp_path / f"recipes/data/sums_{name}.jsonl"
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:16]))
-    rows = Dataset.from_list([{"context": f"{q} {a}", "question": q, "answer": a} for q, a in tiny.pairs(16)])
-    for split in ("train", "test"):
+    for seed, split in enumerate(("train", "test")):
+        rows = Dataset.from_list([{"context": f"{q} {a}", "question": q, "answer": a} for q, a in tiny.pairs(16, seed)])
         rows.to_json(tmp_path / f"data/{split}.jsonl")
     monkeypatch.chdir(tmp_path)
 

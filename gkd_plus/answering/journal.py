@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from ..private import without_secrets
 from .questions import Answer
 
 VERSION = 1
@@ -16,6 +17,7 @@ class Journal:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path, self._lock = path, threading.Lock()
         self._places: dict[str, int] = {}
+        settings = without_secrets(settings)
         path.touch()
         with path.open("rb+") as file:
             place = 0
@@ -34,8 +36,8 @@ class Journal:
             if number > 1:
                 self._places[entry["key"]] = place
                 return
-            version, stored = entry["format_version"], entry["settings"]
-        except (ValueError, KeyError, TypeError):
+            version, stored = entry["format_version"], without_secrets(entry["settings"])
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(f"Line {number} of {self.path} is damaged. Remove that line.") from None
         if version != VERSION:
             raise ValueError(f"{self.path} was written by a later gkd_plus. Upgrade the package.")

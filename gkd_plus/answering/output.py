@@ -4,9 +4,10 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
+from ..distributed import note
 from ..evaluation.metrics import Metric, Sample
 from .journal import Journal
 from .questions import Answer, Question
@@ -53,5 +54,15 @@ def write_output(path: Path, questions: Iterator[Question], journal: Journal, ke
                 counts[verdict] += 1
                 if verdict == KEPT:
                     file.write(json.dumps(question.answered(answer.message), ensure_ascii=False, default=str) + "\n")
+    if path.exists() and not _opens_with(partial, path):
+        # Under such a name it is not read as data.
+        names = (path.with_name(f"{path.name}.earlier-{number}") for number in count(1))
+        aside = path.rename(next(name for name in names if not name.exists()))
+        note(f"{path} was edited, or held other answers. It is written anew, and what it held is now in {aside}.")
     partial.replace(path)
     return counts
+
+
+def _opens_with(new: Path, old: Path) -> bool:
+    with new.open("rb") as file, old.open("rb") as lines:
+        return all(line == file.readline() for line in lines)

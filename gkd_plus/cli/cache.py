@@ -12,6 +12,7 @@ from ..distributed import rank
 from ..setup.encoders import as_teacher_sees, encoder_of, prepared_rows, teacher_prompt
 from ..setup.plan import Plan
 from ..setup.sampling import sampling_of
+from ..setup.sft_data import sft_splits
 from ..setup.teacher_plan import TeacherPlan
 from ..setup.teachers import fingerprint_of, separate_teacher
 from ..teachers import cache_format
@@ -19,7 +20,6 @@ from ..teachers.cache_writer import CacheWriter
 from ..teachers.cached import Split, splits_of
 from ..teachers.prompted import PromptedTeacher
 from .recipe import Recipe
-from .sft_rows import sft_rows
 
 
 def cache(recipe: Recipe) -> None:
@@ -54,7 +54,9 @@ def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], 
     built, prompt = separate_teacher(plan, teacher, accelerator), teacher_prompt(plan, teacher)
     built = built if prompt is None else PromptedTeacher(built, prompt)
     size, seed = plan.args.per_device_eval_batch_size, plan.args.seed
-    writer = CacheWriter(folder, built, as_teacher_sees(plan, teacher), size, seed, teacher.served_context)
+    writer = CacheWriter(
+        folder, built, as_teacher_sees(plan, teacher), size, seed, teacher.served_context, plan.args.data_rules
+    )
     manifest = writer.write(splits, teacher.info, fingerprint_of(teacher))
     if rank() == 0:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
@@ -71,6 +73,5 @@ def _splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Spl
 
 
 def _sft_splits(plan: Plan, training: Dataset, held_out: Dataset | None) -> list[Split]:
-    tokenized = sft_rows(plan, training, held_out)
     reader = RowReader(DataCollatorForLanguageModeling(plan.batches.pad_id), plan.batches)
-    return splits_of(tokenized["train"], tokenized.get("eval"), reader, None)
+    return splits_of(*sft_splits(plan, training, held_out), reader, None)

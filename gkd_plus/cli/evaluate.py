@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import fields, replace
+from itertools import chain, count
 from pathlib import Path
 
 import transformers
 
 from ..data.prepare import Rows
+from ..distributed import main_first
+from ..output.folder import RunFolder
 from ..report.results import read_run
 from ..report.summary import summary
 from ..setup.encoders import prepared_rows
@@ -16,6 +19,9 @@ from ..setup.rollout_options import RewardOptions
 from ..trainers.bridge import Bridge
 from ..trainers.gkd import GKDConfig, GKDTrainer
 from .recipe import Recipe
+from .splits import rules_of_run
+
+_WHOSE = "gkd_plus_student.json"
 
 
 class _Judge(GKDTrainer):
@@ -29,26 +35,48 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     student = student or recipe.args.output_dir
     if Path(student).is_dir() and not any(Path(student).glob("*config.json")):
         raise ValueError(f"There is no saved model in {student}. Train first, or point `--student` at one.")
-    _, held_out = recipe.datasets()
+    run = Path(recipe.args.output_dir)
+    _, held_out = recipe.datasets(scored_run=_run_of(Path(student)) or run)
     if held_out is None:
         raise ValueError("There is no evaluation data. Set `eval_dataset_name` or `test_split_size`.")
-    run = Path(recipe.args.output_dir)
-    folder = _samples_folder(run, student)
+    folder, is_own = main_first(lambda: _results_folder(run, student))
     recipe.args.output_dir = str(folder)
     results = measure_models(recipe, student, held_out)
     if recipe.args.should_save:
-        (run / "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
+        with RunFolder(folder).writing() as place:
+            (place / "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
+            if not is_own:
+                (place / _WHOSE).write_text(json.dumps({"format_version": 1, "student": _full_name(student)}))
         print(summary(read_run(folder, afterwards=True)))
         if folder != run:
-            print(f"The student is {student}, not this run's own, so its samples are in {folder}.")
+            print(f"The student is {student}, not this run's own, so its results are in {folder}.")
 
 
-def _samples_folder(run: Path, student: str) -> Path:
-    """A run's report describes the model that it saved, so the samples of any other are kept apart."""
-    is_the_runs = Path(student).resolve() in (run.resolve(), (run / "merged").resolve())
-    if is_the_runs or not any(run.glob("*config.json")):
-        return run
-    return run / "other_students" / Path(student).resolve().name
+def _run_of(student: Path) -> Path | None:
+    """The run that saved it, which knows what it was trained on."""
+    is_inside = student.name == "merged" or student.name.startswith("checkpoint-")
+    folder = student.parent if is_inside else student
+    return folder if student.is_dir() and rules_of_run(folder) is not None else None
+
+
+def _full_name(student: str) -> str:
+    return str(Path(student).resolve()) if Path(student).exists() else student
+
+
+def _results_folder(run: Path, student: str) -> tuple[Path, bool]:
+    """And whether it is the run's own student. A run's report describes that, so any other's results are kept apart."""
+    if Path(student).resolve() in (run.resolve(), (run / "merged").resolve()):
+        return run, True
+    name = Path(student).resolve().name
+    others = (run / "other_students" / (name if number == 1 else f"{name}-{number}") for number in count(1))
+    has_trained = any(run.glob("*config.json")) or rules_of_run(run) is not None
+    return next(each for each in chain([] if has_trained else [run], others) if _is_free_for(student, each)), False
+
+
+def _is_free_for(student: str, folder: Path) -> bool:
+    if (folder / _WHOSE).is_file():
+        return bool(json.loads((folder / _WHOSE).read_bytes())["student"] == _full_name(student))
+    return not any(folder.glob("samples/student-*.json"))
 
 
 def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, dict[str, float]]:
@@ -59,7 +87,7 @@ def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, di
     check_own_metrics(plan, rows)
     base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
     results = {"base": _sample_metrics(base, "base")}
-    teachers = {"teacher": teachers_sample_metrics(base)} if base.distillation_parts.writing_teacher else {}
+    teachers = {"teacher": base.teachers_sample_metrics()} if base.distillation_parts.writing_teacher else {}
     loaded = {} if plan.student.eyes else {"processing_class": base.processing_class}
     if base.teacher_model is not None:
         loaded["teacher_model"] = base.teacher_model
@@ -89,15 +117,6 @@ def _for_sampling(recipe: Recipe) -> Recipe:
     for each in fields(RewardOptions):  # Nothing is trained.
         setattr(args, each.name, each.default)
     return recipe
-
-
-def teachers_sample_metrics(trainer: Bridge) -> dict[str, float]:
-    sampler = trainer.distillation_parts.evaluation_sampler()
-    assert sampler is not None
-    samples = trainer.distillation_parts.sample_evaluation(sampler, "teacher")
-    for batch in trainer.get_eval_dataloader():
-        samples.add([row for row in batch.rows if row.source != "filler"])
-    return samples.finish("teacher", 0, Path(trainer.args.output_dir) if trainer.args.should_save else None)
 
 
 def _sample_metrics(trainer: Bridge, name: str) -> dict[str, float]:

@@ -33,7 +33,7 @@ from .memory import measure
 from .shipped import copy_shipped
 
 Line = tuple[str, object, str]  # A key, its value, and why.
-_RANK, _MOST_HELD_OUT, _LONGEST_ROW = 16, 100, 4096
+_RANK, _MOST_HELD_OUT = 16, 100
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,8 @@ def init(
         raise ValueError(f"{output} exists already. Choose another file with `--output`.")
     machine = machine or Machine.here()
     seq2seq = describe(student, None).config.is_encoder_decoder
-    lengths = {"max_prompt_length": None, "max_target_length": None} if seq2seq else {"max_length": None}
     config: type = Seq2SeqGKDConfig if seq2seq else GKDConfig
-    args = config(
-        f"runs/{output.stem}", use_cpu=True, bf16=False, lmbda=1.0, max_new_tokens=1, dataset_columns=columns, **lengths
-    )
+    args = config(f"runs/{output.stem}", use_cpu=True, bf16=False, lmbda=1.0, max_new_tokens=1, dataset_columns=columns)
     use_one_gpu(args)
     plan = make_plan(args, student, teacher, seq2seq=seq2seq)
     data = _look_at(plan, source)
@@ -149,17 +146,12 @@ def _rounded_up(value: float, multiple: int) -> int:
 
 def _lengths(plan: Plan, data: Data, machine: Machine) -> tuple[list[Line], int]:
     """The options, and the most tokens in a row."""
-    most = min(plan.positions or _LONGEST_ROW, _LONGEST_ROW)
     new, why = (64 if machine.kind == "cpu" else 256), "Raise it if the teacher's answers are longer."
     if data.answers:  # A model is often wordier than a data set.
-        new = _rounded_up(1.25 * float(np.percentile(data.answer_tokens, 95)), 32)
-        why = "Room for nearly all the answers."
-    new, prompt = min(new, most // 2), min(most, _rounded_up(float(np.percentile(data.prompt_tokens, 99.5)), 32))
-    lines: list[Line] = [("max_new_tokens", new, why)]
-    if plan.student.config.is_encoder_decoder:
-        return [*lines, ("max_target_length", new, ""), ("max_prompt_length", prompt, "")], prompt + new
-    length = min(prompt + new, most)
-    return [*lines, ("max_length", length, "A prompt and its answer. Longer rows are cut.")], length
+        new = _rounded_up(1.25 * max(data.answer_tokens), 32)
+        why = "Room for the longest answer."
+    new, prompt = min(new, plan.positions or new), _rounded_up(max(data.prompt_tokens), 32)
+    return [("max_new_tokens", new, why)], prompt + max(new, *data.answer_tokens, 0)
 
 
 def _training(data: Data, machine: Machine, place: Fit, dtype: str) -> list[Line]:

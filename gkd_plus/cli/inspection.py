@@ -19,6 +19,7 @@ from ..losses.functional import IGNORE
 from ..setup.encoders import as_teacher_sees, encoder_of, row_aligner
 from ..setup.metric_checks import check_rewards
 from ..setup.plan import Plan
+from ..setup.sft_data import sft_splits
 from ..setup.teacher_plan import TeacherPlan
 from ..teachers.routed import teacher_id
 from ..terminal import printable, table
@@ -28,7 +29,6 @@ from .arguments import get_peft_config
 from .machine import Machine
 from .memory import Work, as_one, estimate, measure
 from .recipe import Recipe
-from .sft_rows import sft_rows
 
 
 def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
@@ -52,7 +52,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     splits = {name: _opening(dataset, name) for name, dataset in named_splits(training, held_out)}
     by_trl = recipe.job == "sft" and not plan.student.eyes
     if by_trl:
-        splits = sft_rows(plan, splits["train"], splits.get("eval"))
+        splits = dict(named_splits(*sft_splits(plan, splits["train"], splits.get("eval"))))
     longest = 0
     for split, dataset in splits.items():
         if by_trl:

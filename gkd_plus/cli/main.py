@@ -4,6 +4,7 @@ import argparse
 import atexit
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -167,3 +168,6 @@ def main(*command: str) -> None:
         if os.environ.get("GKD_PLUS_TRACEBACK"):
             raise
         sys.exit(f"gkd-plus: error: {printable(str(error))}\n(Set GKD_PLUS_TRACEBACK=1 for the traceback.)")
+    except KeyboardInterrupt:
+        print("gkd-plus: stopped by Ctrl-C.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)

@@ -1,22 +1,30 @@
 """A parsed recipe, and the data and trainer that it describes."""
 
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 from peft import PeftConfig
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import Trainer, TrainingArguments
 from trl import DatasetMixtureConfig
 
 import gkd_plus
 
+from ..data.held_out import Key, prompt_key
 from ..data.mixture import load_mixture
+from ..data.pairs import question_key
 from ..data.prepare import Rows
 from ..data.sources import has_splits, load_source
 from ..distributed import main_first
 from ..evaluation.metrics import resolve_metrics
+from ..output.data_rules import CURRENT, rules_in
+from ..runs.integrity import checkpoint_to_resume
+from ..runs.record import rules_of_checkpoint
 from ..setup.metric_checks import check_best_metric, check_own_metrics
 from ..setup.plan import Plan
 from ..setup.planning import make_plan
+from ..teachers.cache_format import MANIFEST, read_manifest
 from .arguments import (
     ModelConfig,
     SampleArguments,
@@ -26,6 +34,15 @@ from .arguments import (
     get_quantization_config,
 )
 from .parser import TrlParser
+from .splits import (
+    Splits,
+    recorded_split,
+    rules_of_run,
+    split_at_random,
+    split_by_hash,
+    without_held_out_prompts,
+    without_trained_prompts,
+)
 
 # Each job's classes, by the start of their names, and its PEFT task.
 JOBS = {
@@ -46,47 +63,82 @@ class Recipe:
     model: ModelConfig
     mixture: DatasetMixtureConfig
     samples: SampleArguments | None = None
+    held_out_keys: frozenset[str] = frozenset()  # Once the data are open.
 
     @property
     def metrics(self) -> list[str]:
         return getattr(self.samples or self.args, "eval_metrics", None) or []
 
-    def datasets(self) -> tuple[Rows, Rows | None]:
-        """The training set, and the evaluation set or None."""
+    def datasets(self, scored_run: Path | None = None) -> tuple[Rows, Rows | None]:
+        """The training set, and the evaluation set or None. `scored_run` is the folder of a run that has trained."""
         script = self.script
         if bool(script.dataset_name) == bool(self.mixture.datasets):
             raise ValueError("Set either `dataset_name`, to a file or a data set, or a `datasets` mixture.")
-        train, held_out = main_first(self._open)
-        if train is None:
-            raise ValueError(f"The data set has no split {script.dataset_train_split!r}. Set `dataset_train_split`.")
-        if held_out is None and (
+        self._follow_stored_rules(scored_run)
+        if self.mixture.test_split_size and script.eval_dataset_name and not self.args.has_first_rules:
+            raise ValueError("`test_split_size` and `eval_dataset_name` both name the evaluation rows. Keep one.")
+        splits = main_first(lambda: self._split(*self._open(), scored_run))
+        if splits.held_out is None and (
             script.eval_dataset_name or self.args.eval_strategy != "no" or self.args.eval_on_start or self.metrics
         ):
             raise ValueError(
                 f"Evaluation needs data, and there is no split {script.dataset_test_split!r}. Set `eval_dataset_name`, "
                 "`test_split_size` or `dataset_test_split`, or turn evaluation off."
             )
-        return _first(train, script.max_train_samples), _first(held_out, script.max_eval_samples)
+        self.held_out_keys = splits.keys
+        return _first(splits.train, script.max_train_samples), _first(splits.held_out, script.max_eval_samples)
+
+    def checkpoint(self) -> Path | None:
+        """The one to resume from. `true` may be left in a recipe, so a first run starts afresh."""
+        wanted = self.args.resume_from_checkpoint
+        if str(wanted).lower() == "true":
+            return checkpoint_to_resume(self.args.output_dir)
+        return Path(wanted) if wanted and str(wanted).lower() != "false" else None
+
+    def _follow_stored_rules(self, scored_run: Path | None) -> None:
+        cache = getattr(self.args, "teacher_cache_dir", None)
+        manifests = [*Path(cache).glob(MANIFEST), *Path(cache).glob(f"*/{MANIFEST}")] if cache else []
+        stored = [rules_in(read_manifest(each.parent)) for each in manifests]
+        if scored_run is not None:
+            stored = [rules_of_run(scored_run) or CURRENT]
+        elif (checkpoint := self.checkpoint()) and checkpoint.is_dir():
+            stored.append(rules_of_checkpoint(checkpoint))
+        self.args.follow_data_rules(min(stored, default=CURRENT))
 
     def _open(self) -> tuple[Rows, Rows | None]:
         script, streaming = self.script, self.script.dataset_streaming or self.mixture.streaming
-        if script.dataset_name:
-            train = load_source(script.dataset_name, script.dataset_train_split, script.dataset_config, streaming)
-            held_out = None
-            if has_splits(script.dataset_name) and not script.eval_dataset_name:
-                held_out = load_source(script.dataset_name, script.dataset_test_split, script.dataset_config, streaming)
-        else:
-            train, held_out = load_mixture(self.mixture.datasets, streaming), None
-        if self.mixture.test_split_size and train is not None:
-            if streaming:
-                raise ValueError("`test_split_size` cannot split a stream. Use `eval_dataset_name`.")
-            set_seed(self.args.seed)
-            # A mixture's split comes from numpy's own generator, as in TRL.
-            seed = self.args.seed if script.dataset_name else None
-            train, held_out = train.train_test_split(self.mixture.test_split_size, seed=seed).values()
-        if script.eval_dataset_name:
-            held_out = load_source(script.eval_dataset_name, script.dataset_test_split)
+        if streaming and self.mixture.test_split_size:
+            raise ValueError("`test_split_size` cannot split a stream. Use `eval_dataset_name`.")
+        held_out = (
+            load_source(script.eval_dataset_name, script.dataset_test_split) if script.eval_dataset_name else None
+        )
+        if not script.dataset_name:
+            return load_mixture(self.mixture.datasets, streaming), held_out
+        train = load_source(script.dataset_name, script.dataset_train_split, script.dataset_config, streaming)
+        if train is None:
+            raise ValueError(f"The data set has no split {script.dataset_train_split!r}. Set `dataset_train_split`.")
+        if has_splits(script.dataset_name) and not (script.eval_dataset_name or self.mixture.test_split_size):
+            held_out = load_source(script.dataset_name, script.dataset_test_split, script.dataset_config, streaming)
         return train, held_out
+
+    def _split(self, train: Rows, held_out: Rows | None, scored_run: Path | None) -> Splits:
+        args, size, most = self.args, self.mixture.test_split_size, self.script.max_train_samples
+        key: Key = partial(
+            prompt_key, columns=args.dataset_columns, text_field=getattr(args, "dataset_text_field", "text")
+        )
+        if self.job == "embedding":
+            key = partial(question_key, columns=args.dataset_columns)
+        recorded = None if scored_run is None else recorded_split(scored_run)
+        if size and not args.has_first_rules:
+            return split_by_hash(train, size, key, recorded)
+        if size:
+            train, drawn = split_at_random(train, size, args.seed, is_mixture=not self.script.dataset_name)
+            held_out = drawn if held_out is None else held_out
+        if held_out is None:
+            return Splits(train)
+        if args.has_first_rules or scored_run is not None:
+            return without_trained_prompts(Splits(_first(train, most), held_out), key, recorded)
+        return without_held_out_prompts(train, _first(held_out, self.script.max_eval_samples), key)
 
     def peft_config_if_quantized(self) -> PeftConfig | None:
         """For commands that do not train. Trainer refuses a quantized model that has no adapter."""

@@ -6,15 +6,16 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer
 
 from ..data.prepare import Rows
 from ..evaluation.text import reference_scores
-from ..report.card import may_write_card, write_card
+from ..output.folder import RunFolder
+from ..report.card import write_cards
 from ..report.results import read_run
 from ..report.summary import summary
-from ..runs.integrity import checkpoint_to_resume
 from ..runs.progress import use_progress_bar
 from ..servers.client import ServerError
 from ..setup.parts import Parts
-from .evaluate import measure_models, teachers_sample_metrics
+from .evaluate import measure_models
 from .recipe import PREDICTION_METRICS, Recipe, parse_recipe
+from .splits import RecordsSplit
 
 
 def train(job: str, argv: list[str] | None = None) -> None:
@@ -28,25 +29,26 @@ def train(job: str, argv: list[str] | None = None) -> None:
         measure_models(recipe, args.output_dir, held_out)
     if args.should_save:
         run = read_run(folder)
-        for place in (folder, folder / "merged") if run.models else ():  # Now with the scores.
-            if place.is_dir() and may_write_card(place):
-                write_card(place, run)
+        if run.models:
+            own = RunFolder(folder)
+            own.go_on()
+            write_cards(own, run, {})  # Now with the scores.
         print(f"{summary(run)}\nSaved to {args.output_dir}")
 
 
 def _train_and_save(recipe: Recipe, training: Rows, held_out: Rows | None) -> None:
-    args = recipe.args
-    resume = args.resume_from_checkpoint
-    if str(resume).lower() in ("true", "false"):  # True may be left in a recipe, so a first run starts afresh.
-        resume = str(resume).lower() == "true" and checkpoint_to_resume(args.output_dir) is not None
+    args, resume = recipe.args, recipe.checkpoint()
     if recipe.metrics and recipe.samples is None and not resume:
         args.eval_on_start = True  # The base model's score is what the student's is compared with.
     evaluates = args.eval_strategy != "no" or args.eval_on_start or args.do_eval or bool(recipe.metrics)
     trainer = recipe.trainer(training, held_out if evaluates else None)
     use_progress_bar(trainer)
+    if not args.has_first_rules:
+        trainer.add_callback(RecordsSplit(trainer.run_folder, recipe.held_out_keys))
     if getattr(args, "predict_with_generate", False):
         trainer.compute_metrics = lambda found: text_metrics(trainer.processing_class, found)
-    trainer.train(resume_from_checkpoint=resume)
+    takes_the_last = str(args.resume_from_checkpoint).lower() == "true"
+    trainer.train(resume_from_checkpoint=resume and (takes_the_last or str(resume)))
     trainer.save_model(args.output_dir)  # First, so that an evaluation that fails loses nothing.
     trainer.save_state()
     if evaluates and held_out is not None:
@@ -62,7 +64,7 @@ def _evaluate_at_the_end(trainer: Trainer) -> None:
     if not any("eval_runtime" in entry and entry["step"] == state.global_step for entry in state.log_history):
         trainer.evaluate()
     if getattr(trainer.args, "eval_generate", False) and _teacher_writes(trainer.distillation_parts):
-        teachers_sample_metrics(trainer)
+        trainer.teachers_sample_metrics()
 
 
 def _teacher_writes(parts: Parts) -> bool:

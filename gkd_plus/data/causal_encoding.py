@@ -9,7 +9,7 @@ from ..losses.functional import IGNORE
 from .audit import audit, is_untemplated
 from .chat import PLAIN_TEMPLATE, Chat, Span
 from .dialect import training_template
-from .encoding import Draft, Encoded, Encoder, Tokens
+from .encoding import Draft, Encoded, Encoder, Tokens, too_long
 from .findings import (
     EARLIER_TURNS,
     LOST,
@@ -28,7 +28,6 @@ from .messages import Message, RowError, is_masked, reasoning_of
 @dataclass
 class CausalEncoder(Encoder):
     loss_on: str = "all_turns"
-    always_samples: bool = False  # No step trains on the rows' own answers.
 
     def __post_init__(self) -> None:
         if self.loss_on not in ("all_turns", "last_turn"):
@@ -50,17 +49,22 @@ class CausalEncoder(Encoder):
     def _conversation_draft(self, messages: list[Message], own_kwargs: dict[str, Any]) -> Draft:
         kwargs = ({} if self.tokenizer.chat_template else {"chat_template": PLAIN_TEMPLATE}) | own_kwargs
         chat = Chat(self.tokenizer, messages, kwargs)
-        found = audit(chat)
+        found = self._audit(chat)
         if found and self._loses_part_of_an_answer(chat, found):
             # Many templates drop reasoning, which is right for a prompt. TRL's versions for training keep it.
             template = None if "chat_template" in kwargs else training_template(self.tokenizer)
             if template:
                 other = Chat(self.tokenizer, messages, kwargs | {"chat_template": template})
-                left = audit(other)
+                left = self._audit(other)
                 # It may keep the tool calls and still lose the tools, which is the same finding.
                 if left < found or (left == found and len(other.text) > len(chat.text)):
                     chat, found = other, left
         return Draft([chat.prompt, chat.text], chat, found | self._findings_about_turns(chat))
+
+    def _audit(self, chat: Chat) -> set[str]:
+        if self.always_samples:
+            return audit(chat, unread=range(len(chat.context), len(chat.messages)))
+        return audit(chat, {turn for span in chat.wanted_answers(self.loss_on == "last_turn") for turn in range(*span)})
 
     def _findings_about_turns(self, chat: Chat) -> set[str]:
         found, messages = set(), chat.messages
@@ -113,9 +117,15 @@ class CausalEncoder(Encoder):
                 labels = labels[:start] + ids[start:]
             encoded = self._sequence(ids, labels, opening + prompt.ids if example.prompt else None)
 
+        return self._within_budget(encoded)
+
+    def _within_budget(self, encoded: Encoded) -> Encoded:
+        needed = max(len(encoded.prompt_ids) + 1, 0 if self.always_samples else len(encoded.input_ids))
+        if not self.budget.cuts and needed > self.budget.length:
+            return too_long(self.budget.length)
         if len(encoded.input_ids) > self.budget.length:  # Nothing is added at the cut: the answer did not end there.
             encoded.input_ids, encoded.labels = (x[: self.budget.length] for x in (encoded.input_ids, encoded.labels))
-            encoded.cut_answer = True
+            encoded.cut_answer = self.budget.cuts
         return encoded
 
     def _token_span(self, text: str, tokens: Tokens, span: Span) -> Span:
@@ -139,7 +149,7 @@ class CausalEncoder(Encoder):
         # A log may end in a turn that nobody answered. Its earlier answers are then all that there is to learn.
         unfinished = not chat.answered and example.prompt_turns is None and bool(chat.answers)
         unfinished &= self.needs_answer or (chat.messages[-1]["role"] != "user" and not self.always_samples)
-        spans = chat.answer_spans(last_only=self.loss_on == "last_turn") if chat.answered or unfinished else []
+        spans = chat.spans_of(chat.wanted_answers(self.loss_on == "last_turn")) if chat.answered or unfinished else []
         if self.needs_answer and not spans and (chat.answered or unfinished):
             return Encoded()  # Each of its answers has a weight of 0.
         for span in spans:

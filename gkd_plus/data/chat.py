@@ -4,6 +4,9 @@ Generation markers are not consulted: most templates lack them, and some leave o
 """
 
 import re
+from bisect import bisect_left
+from functools import cached_property
+from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
 
@@ -22,6 +25,7 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+_FEW_ANSWERS = 8  # Rendering all that comes before each answer takes quadratic time, so it is only for so many.
 _MARK = re.compile(r"GKD7Q([AB])(\d+)Q7DKG")
 _HEADER = re.compile(rf"(?:{TAG})(?:assistant|model)(?:{TAG})?\s*$")
 
@@ -68,20 +72,30 @@ class Chat:
         answers = self.answers[-1:] if last_only else self.answers
         return [(first, past) for first, past in answers if not any(map(is_masked, self.messages[first:past]))]
 
-    def answer_spans(self, last_only: bool) -> list[Span]:
+    def spans_of(self, answers: list[Span]) -> list[Span]:
         """Character spans of `text`, from just after each generation prompt through the end of that turn."""
-        spans, marked = [], None
-        for first, past in self.wanted_answers(last_only):
-            final = past == len(self.messages)
-            prompt = self.prompt if final else self.render(self.messages[:first], prompt=True)
-            closed = self.rendered if final else self.render(self.messages[:past])
-            if closed.startswith(prompt) and self.rendered.startswith(closed) and (final or _ends_in_tag(closed)):
-                start, end = len(prompt), len(closed)
-            else:
-                marked = marked or _Marked(self)
-                start, end = marked.span(first, past)
+        spans = []
+        for first, past in answers:
+            start, end = self._span(first, past)
             spans.append((start, self._through_closer(end, self.dialect.closer(self.messages[past - 1]))))
         return spans
+
+    def _span(self, first: int, past: int) -> Span:
+        final = past == len(self.messages)
+        if not final and len(self.answers) > _FEW_ANSWERS and self._marked is not None:
+            return self._marked.span(first, past)
+        prompt = self.prompt if final else self.render(self.messages[:first], prompt=True)
+        closed = self.rendered if final else self.render(self.messages[:past])
+        if closed.startswith(prompt) and self.rendered.startswith(closed) and (final or _ends_in_tag(closed)):
+            return len(prompt), len(closed)
+        if self._marked is None:
+            raise RowError("the chat template changes the turns' text, so the answers cannot be located. Pre-tokenize.")
+        return self._marked.span(first, past)
+
+    @cached_property
+    def _marked(self) -> "_Marked | None":
+        marked = _Marked(self)
+        return marked if marked.text == self.rendered else None
 
     def _through_closer(self, end: int, closer: str) -> int:
         if not closer or self.text.endswith(closer, 0, end):
@@ -95,7 +109,7 @@ def _ends_in_tag(text: str) -> bool:
 
 
 class _Marked:
-    """Locates turns where a template rewrites history, or where its generation prompt is not how an answer starts.
+    """Locates turns in a long conversation, or where a template rewrites history or starts an answer its own way.
 
     Marks around the other parties' words show where each gap between them lies in the final text. The answer is that
     gap without the headers at its two ends.
@@ -104,9 +118,9 @@ class _Marked:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self.messages = [self._with_marks(message, i) for i, message in enumerate(chat.messages)]
-        text, self.marks = self._render(self.messages, prompt=not chat.answered)
-        if text != chat.rendered:
-            raise RowError("the chat template changes the turns' text, so the answers cannot be located. Pre-tokenize.")
+        self.text, marks = self._render(self.messages, prompt=not chat.answered)
+        self.marks = sorted(marks)
+        self.reached = list(accumulate((position for _, position in self.marks), max))
 
     @staticmethod
     def _with_marks(message: Message, index: int) -> Message:
@@ -124,17 +138,21 @@ class _Marked:
             removed += len(match[0])
         return _MARK.sub("", marked), marks
 
-    def _tail(self, messages: list[Message], prompt: bool = False) -> str:
-        text, marks = self._render(messages, prompt)
+    def _tail(self, first: int, past: int, prompt: bool = False) -> str:
+        """How the conversation ends if it stops before turn `past`, which is in or at the answer from `first`."""
+        answers, messages = self.chat.answers, self.messages
+        before = answers[max(0, bisect_left(answers, (first, 0)) - 1)][0]
+        text, marks = self._render(messages[: answers[0][0]] + messages[before:past], prompt)
         return text[marks[-1][1] :] if marks else text
 
     def span(self, first: int, past: int) -> Span:
-        text = self.chat.rendered
-        begin = max((position for index, position in self.marks if index < first), default=0)
-        stop = min((position for index, position in self.marks if index >= past and position >= begin), default=None)
-        gap = text[begin:stop]
-        start = _answer_start(gap, self._tail(self.messages[:first], prompt=True), self.messages[first])
-        end = len(gap) if stop is None else _answer_end(gap, self._tail(self.messages[:past]), start)
+        earlier, later = (bisect_left(self.marks, (index, 0)) for index in (first, past))
+        begin = self.reached[earlier - 1] if earlier else 0
+        following = (self.marks[i][1] for i in range(later, len(self.marks)))
+        stop = next((position for position in following if position >= begin), None)
+        gap = self.text[begin:stop]
+        start = _answer_start(gap, self._tail(first, first, prompt=True), self.messages[first])
+        end = len(gap) if stop is None else _answer_end(gap, self._tail(first, past), start)
         return begin + start, begin + end
 
 

@@ -10,6 +10,7 @@ from ..types import Row
 from .batches import CausalBatches, Tensors
 from .causal_encoding import CausalEncoder
 from .encoding import Encoder
+from .findings import reasons_to_leave_out
 from .formats import FOLDER_COLUMN, Item, cells_of
 from .lengths import Budget
 from .prepare import encoded_item, own_cells
@@ -37,7 +38,9 @@ class RowCollator:
         rows = []
         for index, (each, cells, item) in enumerate(zip(encoded, columns, items, strict=True)):
             if not each.input_ids:
-                raise ValueError(f"Row {index} of the batch is blank, or `max_length` is too small for its template.")
+                reasons = [reason.partition(":")[2] for reason in reasons_to_leave_out(each.findings)]
+                why = min(reasons, default="they are blank, or `max_length` is too small for their template.")
+                raise ValueError(f"Cannot use rows such as row {index} of the batch, since {why}")
             row = self.batches.row(each.input_ids, each.labels, each.prompt_ids)
             with_folder = cells | {FOLDER_COLUMN: item.get(FOLDER_COLUMN)}
             images = self.encoder.images_of(with_folder)  # A teacher that reads them again needs the folder too.
@@ -76,7 +79,7 @@ class AlignmentCollator(RowCollator):
     tokenizer's padding side, and left-padded `prompts` and `prompt_attention_mask` to generate from.
 
     Args:
-        max_length: the most tokens in a row. A longer answer is cut, with no EOS at the cut.
+        max_length: the most tokens in a row. A longer answer is cut, with no EOS at the cut. By default nothing is.
         max_prompt_length: the most tokens in a prompt. By default what the answer leaves, and at least half the row.
         loss_on: `all_turns` or `last_turn`.
         dataset_columns: maps standard column names to the rows' own.
@@ -85,7 +88,7 @@ class AlignmentCollator(RowCollator):
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        max_length: int | None = 1024,
+        max_length: int | None = None,
         max_prompt_length: int | None = None,
         loss_on: str = "all_turns",
         dataset_columns: Mapping[str, str] | None = None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
@@ -11,18 +11,15 @@ from ..losses.functional import IGNORE
 from ..pictures import Picture
 from .chat import Chat, Span
 from .episodes import TemplateDefaults
-from .findings import (
-    LOST,
-    TOOLS,
-    UNKNOWN,
-    UNUSED,
-    finding,
-)
+from .findings import LEFT_OUT, UNKNOWN, UNUSED, finding, reasons_to_leave_out
 from .formats import PLACE_COLUMN, Example, Item, read_example
 from .lengths import Budget
 from .messages import RowError
 
 _TOKENIZED_AT_ONCE = 300_000  # Bytes of text. While it is tokenized, each takes about a hundred of memory.
+_UNKNOWN_TARGET = finding(
+    LEFT_OUT, "the tokenizer has no token for some characters of their answers. Replace those, or add tokens for them."
+)
 
 
 @dataclass
@@ -38,9 +35,10 @@ class Encoded:
     per_token: dict[str, list[float]] = field(default_factory=dict)
     findings: set[str] = field(default_factory=set)
 
-    @property
-    def lost_tools(self) -> bool:
-        return finding(LOST, TOOLS) in self.findings
+
+def too_long(limit: int, option: str = "`max_length`") -> Encoded:
+    why = f"they need more than the {limit:,} tokens that fit. Shorten them, or set {option} to have them cut."
+    return Encoded(findings={finding(LEFT_OUT, why)})
 
 
 @contextmanager
@@ -76,10 +74,12 @@ class Encoder:
     columns: Mapping[str, str] | None = None
     text_field: str = "text"
     needs_answer: bool = False
+    always_samples: bool = False  # No step trains on the rows' own answers.
     vocab: int | None = None  # Ids from here on are outside one of the heads.
     student_only: frozenset[int] = frozenset()
     checks: Sequence[TeachersCheck] = ()
     defaults: TemplateDefaults = TemplateDefaults()
+    is_strict: bool = True  # False under the first data rules, which leave no row out for what is lost of it.
     opening: list[int] = field(init=False, default_factory=list)  # What starts a text that has no template.
 
     @property
@@ -125,9 +125,18 @@ class Encoder:
             if any(
                 has_unknown_token(self.tokenizer, text, each.ids) for text, each in zip(draft.texts, own, strict=True)
             ):
-                encoded.findings.add(UNKNOWN)
-            results.append(encoded)
+                encoded.findings |= {UNKNOWN, *([_UNKNOWN_TARGET] if self._has_unknown_target(encoded) else [])}
+            results.append(self._unless_left_out(encoded))
         return results
+
+    def _has_unknown_target(self, encoded: Encoded) -> bool:
+        return self.tokenizer.unk_token_id in encoded.labels and not self.always_samples
+
+    def _unless_left_out(self, encoded: Encoded) -> Encoded:
+        reasons = reasons_to_leave_out(encoded.findings)
+        if reasons and self.is_strict:
+            return Encoded(format=encoded.format, findings=reasons)
+        return replace(encoded, findings=encoded.findings - reasons) if encoded.input_ids else encoded
 
     def tokenize(self, texts: list[str]) -> list["Tokens"]:
         if not texts:

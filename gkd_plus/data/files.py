@@ -16,10 +16,13 @@ from typing import TextIO
 
 from datasets import Dataset, Features, IterableDataset, Value, load_dataset
 from fsspec.compression import compr
+from fsspec.implementations.local import LocalFileSystem
 
+from ..output.data_rules import CURRENT
 from .csv_rows import csv_rows
 from .formats import FOLDER_COLUMN, JSON_COLUMN, PLACE_COLUMN
 from .json_rows import json_rows, wrapper_keys
+from .json_text import MAX_ROW_SIZE, MAX_TEXT
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
@@ -41,16 +44,24 @@ def open_text(path: Path) -> Iterator[TextIO]:
     compression = COMPRESSIONS.get(path.suffix.lower())
     if compression not in compr:
         raise ValueError(f"Reading {path.name} needs the package `zstandard`. Install it, or unpack the file.")
-    with path.open("rb") as raw:
-        unpacked = io.BufferedReader(compr[compression](raw, mode="rb")) if compression else raw
-        yield io.TextIOWrapper(unpacked, encoding=json.detect_encoding(unpacked.peek(4)[:4]))
+    with io.BufferedReader(LocalFileSystem().open(str(path), compression=compression)) as file:
+        yield io.TextIOWrapper(file, encoding=json.detect_encoding(file.peek(4)[:4]))
+
+
+def _lines(file: TextIO, name: str, limit: int) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(limit), ""), 1):
+        if len(line) == limit:
+            raise ValueError(f"{name}, line {number}: far above the limit of {MAX_ROW_SIZE:,} characters a row.")
+        if "\0" in line:
+            raise UnicodeError(f"line {number} holds zero bytes")
+        yield line
 
 
 @contextmanager
-def _data_file(path: Path) -> Iterator[TextIO]:
+def _data_file(path: Path) -> Iterator[Iterator[str]]:
     try:
         with open_text(path) as file:
-            yield file
+            yield _lines(file, path.name, -1 if kind_of(path) == ".json" else MAX_TEXT)  # An array may be one line.
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it again with the UTF-8 encoding.") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -61,8 +72,8 @@ def parts_of(path: Path) -> list[str]:
     """The keys of a JSON file that wraps its rows, such as `train` and `test`."""
     if kind_of(path) != ".json":
         return []
-    with _data_file(path) as file:
-        return wrapper_keys(file)
+    with _data_file(path) as lines:
+        return wrapper_keys(lines, path.name)
 
 
 def read_file(path: Path, streaming: bool = False, part: str | None = None) -> Dataset | IterableDataset:
@@ -71,7 +82,7 @@ def read_file(path: Path, streaming: bool = False, part: str | None = None) -> D
         return load_dataset("parquet", data_files=glob.escape(str(path.absolute())), split="train", streaming=streaming)
     features = Features({name: Value("string") for name in (JSON_COLUMN, PLACE_COLUMN, FOLDER_COLUMN)})
     stat = path.stat()
-    stamp = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns  # It keys the cache.
+    stamp = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, CURRENT  # It keys the cache.
     if next(_packed(str(path), part, stamp), None) is None:
         raise ValueError(f"{path} has no rows.")
     kwargs = {"name": str(path.absolute()), "part": part, "stamp": stamp}
@@ -86,6 +97,6 @@ def read_file(path: Path, streaming: bool = False, part: str | None = None) -> D
 def _packed(name: str, part: str | None, stamp: tuple[int, ...]) -> Iterator[dict[str, str]]:
     path = Path(name)
     delimiter = {".csv": ",", ".tsv": "\t"}.get(kind_of(path))
-    with _data_file(path) as file:
-        for place, text in csv_rows(file, path.name, delimiter) if delimiter else json_rows(file, path.name, part):
+    with _data_file(path) as lines:
+        for place, text in csv_rows(lines, path.name, delimiter) if delimiter else json_rows(lines, path.name, part):
             yield {JSON_COLUMN: text, PLACE_COLUMN: f"{path.name}, {place}", FOLDER_COLUMN: str(path.parent)}

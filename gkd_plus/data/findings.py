@@ -18,10 +18,14 @@ EARLIER_TURNS = "earlier turns"
 UNANSWERED = "unanswered"
 PARTLY_MASKED = "partly masked"
 TEACHER_CUT = "teacher cut"
+CUT = "cut"
+LEFT_OUT = "left out"  # The student would learn something that the row does not say. Its detail is why.
 
 TOOLS, REASONING = "tools or tool calls", "reasoning"  # Details of `LOST`.
 
 _MESSAGES = {
+    LEFT_OUT: "Left out are {rows}, since {detail}",
+    CUT: "{rows} or more are cut to the lengths that you have set.",
     LOST: "The chat template leaves out the {detail} of {rows}. To keep them, set `chat_template_path`.",
     CHANGED: "The chat template changes the {detail} of {rows}. `gkd-plus inspect` shows what the model sees.",
     SPECIAL: "The text of {rows} holds {detail}, which becomes that special token. Remove it unless you mean it.",
@@ -40,6 +44,10 @@ _MESSAGES = {
 
 def finding(kind: str, detail: str) -> str:
     return f"{kind}:{detail}"
+
+
+def reasons_to_leave_out(found: Iterable[str]) -> set[str]:
+    return {each for each in found if each.startswith(LEFT_OUT)}
 
 
 @dataclass

@@ -142,7 +142,7 @@ def read_example(
         )
     if (size := checked_size([cells.get(name) for name in (*FORMATS[kind], *BESIDE_TURNS)])) > MAX_ROW_SIZE:
         raise RowError(f"it holds {size:,} characters and the limit is {MAX_ROW_SIZE:,}. Split it or remove it.")
-    example = _example(kind, cells)
+    example = _example(kind, cells, has_own_nulls=bool(row.get(JSON_COLUMN)))
     used |= {*FORMATS[kind], *example.per_token, *_used_beside_turns(example, cells)}
     unused = {finding(UNUSED, f"the column `{name}`") for name in cells if name not in used}
     return replace(example, findings=example.findings | unused)
@@ -161,7 +161,7 @@ def _used_beside_turns(example: Example, cells: dict[str, Any]) -> list[str]:
     return used
 
 
-def _example(kind: str, cells: dict[str, Any]) -> Example:
+def _example(kind: str, cells: dict[str, Any], has_own_nulls: bool) -> Example:
     if kind == "pre-tokenized":
         return _tokens(cells)
     if kind == "text":
@@ -173,7 +173,7 @@ def _example(kind: str, cells: dict[str, Any]) -> Example:
 
     if kind == "prompt/completion":
         asked = _as_turns(prompt, "user")
-        example = _conversation(kind, asked + _as_turns(completion, "assistant"), cells)
+        example = _conversation(kind, asked + _as_turns(completion, "assistant"), cells, has_own_nulls)
         return replace(example, prompt_turns=len(example.messages or ()) - len(_as_turns(completion, "assistant")))
     if kind == "Alpaca":
         request = "\n\n".join(as_text(cells[name], name) for name in ("instruction", "input") if name in cells)
@@ -182,10 +182,15 @@ def _example(kind: str, cells: dict[str, Any]) -> Example:
         turns = _as_turns(as_text(cells["question"], "question"), "user") + _answer(cells, "answer")
     else:
         turns = parsed(cells, FORMATS[kind][0], list)
-    return _conversation(kind, turns, cells)
+    return _conversation(kind, turns, cells, has_own_nulls)
 
 
 def turns_if_any(value: Any) -> Any:
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{\s*'(role|content)'\s*:", value):
+        raise RowError(
+            f"its `prompt` or `completion` holds turns as Python prints them ({value[:40]}...), as pandas writes them "
+            "into a CSV file. Save the rows as JSONL, or write each such cell with `json.dumps`."
+        )
     if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value):
         return parsed({"turns": value}, "turns", list)
     return [value] if isinstance(value, dict) else value
@@ -217,10 +222,11 @@ def _history(cells: dict[str, Any]) -> list[Message]:
     ]
 
 
-def _conversation(kind: str, turns: list[Any], cells: dict[str, Any]) -> Example:
+def _conversation(kind: str, turns: list[Any], cells: dict[str, Any], has_own_nulls: bool) -> Example:
+    """The nulls in a file's JSON are the row's own. Those in a table may only fill up what other rows have."""
     if len(turns) > MAX_TURNS:
         raise RowError(f"it has {len(turns):,} turns and the limit is {MAX_TURNS:,}. Split it or remove it.")
-    messages = [read_message(turn, number) for number, turn in enumerate(turns, 1)]
+    messages = [read_message(turn, number, has_own_nulls) for number, turn in enumerate(turns, 1)]
     last = messages[-1] if messages else {}
     found = set()
     if last.get("role") == "assistant" and all(
@@ -233,12 +239,14 @@ def _conversation(kind: str, turns: list[Any], cells: dict[str, Any]) -> Example
     if "system" in cells and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(cells["system"], "system")})
     given = cells.get("tools", cells["functions"] if _holds_objects(cells.get("functions")) else [])
-    tools = parsed({"tools": without_nulls(given)}, "tools", list)
+    tools = parsed({"tools": given if has_own_nulls else without_nulls(given)}, "tools", list)
     if "tools" not in cells:  # OpenAI's older spelling.
         tools = [{"type": "function", "function": function} for function in tools]
     kwargs = without_nulls(parsed(cells, "chat_template_kwargs", dict)) | ({"tools": tools} if tools else {})
     nulls = any(map(has_null_arguments, turns)) or (not isinstance(given, str) and "'default': None" in repr(given))
-    return Example(kind, messages, kwargs, findings=frozenset(found | ({NULLS} if nulls else set())))
+    return Example(
+        kind, messages, kwargs, findings=frozenset(found | ({NULLS} if nulls and not has_own_nulls else set()))
+    )
 
 
 def _tokens(cells: dict[str, Any]) -> Example:

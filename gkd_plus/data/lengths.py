@@ -18,6 +18,7 @@ class Budget:
     total: int | None = None
     prompt: int | None = None
     new_tokens: int = 0
+    cuts: bool = True  # False if `total` is the models' own limit. A longer row is then left out.
 
     def __post_init__(self) -> None:
         if self.length < 2 or (self.prompt is not None and not 0 < self.prompt < self.length):
@@ -34,6 +35,8 @@ class Budget:
         """Unless the user has set it, the prompt may have what the answer leaves, and at least half the row."""
         if self.prompt is not None:
             return self.prompt
+        if not self.cuts:
+            return _NO_LIMIT
         reserved = 1 if self.new_tokens >= UNBOUNDED else self.new_tokens or answer_length
         return max(self.length - reserved, self.length // 2)
 

@@ -1,5 +1,6 @@
 """The turns of a conversation, from any of their usual spellings."""
 
+import copy
 import json
 from typing import Any
 
@@ -77,9 +78,10 @@ def has_null_arguments(turn: object) -> bool:
     return arguments != without_nulls(arguments)
 
 
-def read_message(turn: object, number: int) -> Message:
+def read_message(turn: object, number: int, has_own_nulls: bool = False) -> Message:
     """Its `content` is text, its tool calls have parsed `arguments`, and a turn without a loss has a `weight` of 0."""
-    message = {key.lower(): value for key, value in without_nulls(turn).items()} if isinstance(turn, dict) else {}
+    given = (copy.deepcopy(turn) if has_own_nulls else without_nulls(turn)) if isinstance(turn, dict) else {}
+    message = {key.lower(): value for key, value in given.items() if value is not None}
     role = str(message.pop("from", message.get("role"))).strip().lower()
     if "value" in message and message.get("content") not in (None, "", message["value"]):
         message["content (beside value)"] = message["content"]  # So that it is named as unused.
@@ -104,11 +106,16 @@ def read_message(turn: object, number: int) -> Message:
 
 
 def _call(call: object, number: int) -> Message:
-    function = call.get("function", call) if isinstance(call, dict) else None
+    call = _filled(call)
+    function = _filled(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(function, dict):
         raise RowError(f"turn {number} has the tool call {str(call)[:80]}. It needs a `name` and `arguments`.")
     function["arguments"] = parsed(function, "arguments", dict)  # Most chat templates expect an object here.
-    return call
+    return call | {"function": function} if "function" in call else function
+
+
+def _filled(value: Any) -> Any:
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def _settle_weight(message: Message, role: str) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from datasets import Features, List, Value
+from datasets import Dataset, Features, List, Value
+from transformers import PreTrainedTokenizerBase
 
-from ..distributed import main_first
+from ..distributed import main_first, note
 from .encoding import naming
 from .formats import is_blank, unpack
+from .held_out import key_of
 from .messages import RowError, as_text
 from .prepare import Rows
 
@@ -31,6 +33,25 @@ def prepare_pairs(dataset: Rows, split: str, columns: Mapping[str, str] | None) 
         return filled.map(read, with_indices=True, remove_columns=names, features=_FEATURES)
 
     return main_first(work)
+
+
+def note_long_texts(pairs: Rows, split: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> None:
+    """An embedding model reads only a text's opening, in training as in use."""
+    if not isinstance(pairs, Dataset):
+        return
+
+    def longest(row: Mapping[str, Any]) -> dict[str, int]:
+        texts = [row["question"], row["answer"], *row["negatives"]]
+        return {"tokens": max(map(len, tokenizer(texts, verbose=False)["input_ids"]))}
+
+    lengths = main_first(lambda: pairs.map(longest, remove_columns=pairs.column_names, desc=f"Measuring {split}"))
+    if long := [index for index, tokens in enumerate(lengths["tokens"]) if tokens > limit]:
+        note(f"{split} set: {len(long):,} rows (first: row {long[0]}) go beyond the {limit:,} tokens that are read.")
+
+
+def question_key(row: Mapping[str, Any], columns: Mapping[str, str] | None) -> str:
+    """A blank row has an empty one."""
+    return key_of(" ".join(_pair(row, 0, "data", columns)["question"].split())) if unpack(row) else ""
 
 
 def _pair(row: Mapping[str, Any], index: int, split: str, columns: Mapping[str, str] | None) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ..distributed import main_first
 from .encoding import Encoded, Encoder, naming, refuse_unshared
-from .formats import Item, cells_of, unpack
+from .formats import FORMATS, Item, cells_of, unpack
 from .images import storable
 from .summary import FINDINGS, reporting_stream, summarized
 
+_PER_TOKEN = "per_token_json"
 _IDS = List(Value("int32"))
 FEATURES = Features(
     {
@@ -23,16 +24,12 @@ FEATURES = Features(
         "prompt_ids": _IDS,
         "cut_prompt": Value("bool"),
         "cut_answer": Value("bool"),
-        "lost_tools": Value("bool"),
         "format": Value("string"),
+        _PER_TOKEN: Value("string"),
+        FINDINGS: Value("string"),
     }
 )
-
-
-_PER_TOKEN = "per_token_json"
-# These are not in `FEATURES`, since a data set that an earlier release prepared lacks them.
-_LATER_FEATURES = {_PER_TOKEN: Value("string"), FINDINGS: Value("string")}
-_RESERVED = {*FEATURES, *_LATER_FEATURES}
+_RESERVED = set(FEATURES)
 _BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
 _ASIDE = "source:"  # In front of a column of the source whose name is reserved.
 
@@ -111,7 +108,7 @@ def tokenized(
         writer_batch_size=size,
         with_indices=True,
         remove_columns=columns,
-        features=Features(FEATURES | _LATER_FEATURES),
+        features=FEATURES,
         num_proc=num_proc,
         desc=f"Tokenizing {split}",
     )
@@ -158,7 +155,7 @@ def _encode_batch(
         rows = [out if isinstance(out, dict) else {"text": out} for out in map(formatting_func, map(cells_of, rows))]
         rows = [row | cells for row, cells in zip(rows, kept, strict=True)]
     encoded = encoder(rows, indices, split)
-    columns = {name: [getattr(row, name) for row in encoded] for name in FEATURES}
+    columns = {name: [getattr(row, name) for row in encoded] for name in FEATURES if name not in (FINDINGS, _PER_TOKEN)}
     columns[FINDINGS] = ["\0".join(sorted(row.findings)) for row in encoded]
     return columns | {_PER_TOKEN: [json.dumps(row.per_token) if row.per_token else "" for row in encoded]}
 
@@ -166,12 +163,19 @@ def _encode_batch(
 def check_vocabulary(
     dataset: Rows, split: str, tokenizer: PreTrainedTokenizerBase, vocab: int, student_only: frozenset[int]
 ) -> None:
-    """For rows that another pipeline has tokenized."""
+    """For rows that the user has tokenized, and that no encoder sees."""
     suspect = student_only or vocab < len(tokenizer)
     if suspect and isinstance(dataset, Dataset) and "input_ids" in dataset.column_names:
         for index, ids in enumerate(dataset.with_format(None)["input_ids"]):
             with naming(None, index, f"tokenized {split} set"):
                 refuse_unshared(set(ids), tokenizer, vocab, student_only)
+
+
+def ids_and_labels(prepared: Dataset | IterableDataset) -> Dataset | IterableDataset:
+    """Beside the source's own columns."""
+    names = prepared.column_names or next(iter(prepared))
+    ours = {*FEATURES, *FORMATS["pre-tokenized"]} - {"input_ids", "labels"}
+    return prepared.remove_columns([name for name in names if name in ours or name.startswith(_ASIDE)])
 
 
 def named_splits(train: Rows, held_out: Rows | dict[str, Rows]) -> list[tuple[str, Rows]]:

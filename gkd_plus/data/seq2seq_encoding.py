@@ -2,12 +2,8 @@
 
 from dataclasses import dataclass
 
-from .encoding import Draft, Encoded, Encoder, Tokens
-from .findings import (
-    SPECIAL,
-    UNUSED,
-    finding,
-)
+from .encoding import Draft, Encoded, Encoder, Tokens, too_long
+from .findings import LEFT_OUT, SPECIAL, UNUSED, finding
 from .formats import Example
 from .lengths import cut_middle
 from .messages import RowError
@@ -15,8 +11,9 @@ from .messages import RowError
 
 @dataclass
 class Seq2SeqEncoder(Encoder):
-    """`budget.prompt` bounds the source, and `max_target_length` the target."""
+    """`budget.prompt` bounds the source, and `max_target_length` the target. What exceeds `positions` is left out."""
 
+    positions: int | None = None
     max_target_length: int | None = None
 
     def draft(self, example: Example) -> Draft:
@@ -37,6 +34,8 @@ class Seq2SeqEncoder(Encoder):
             for text in (source, target or "")
         ]
         found = {finding(SPECIAL, eos)} if any(eos in text for text in texts) else set()
+        if eos in texts[1] and not self.always_samples:
+            found.add(finding(LEFT_OUT, f"their answers spell the control token {eos}. Remove it."))
         if example.messages is not None:  # There is no template to render anything but the turns' text.
             fields = {key for message in example.messages for key in message} - {"role", "content"}
             found |= {finding(UNUSED, f"the field `{name}`") for name in {*fields, *example.template_kwargs}}
@@ -58,5 +57,7 @@ class Seq2SeqEncoder(Encoder):
         else:
             source, target = tokens[0].ids, tokens[1].ids if draft.texts[1] else []
         ids, labels = cut_middle(source, self.budget.prompt_room()), target[: self.max_target_length]
+        if self.positions and max(len(ids), len(labels)) > self.positions:
+            return too_long(self.positions, "`max_prompt_length` and `max_target_length`")
         per_token = {name: values[: len(labels)] for name, values in example.per_token.items()}
         return Encoded(ids, labels, ids, len(ids) < len(source), len(labels) < len(target), per_token=per_token)

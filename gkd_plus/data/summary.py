@@ -1,5 +1,6 @@
 """What is said about a data set before training: the rows that are cut or dropped, and the findings."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from datasets import Dataset, IterableDataset
 
 from ..distributed import logger, note
 from .encoding import place_of
-from .findings import Findings
+from .findings import CUT, Findings, reasons_to_leave_out
 from .formats import PLACE_COLUMN, Item
 
 FINDINGS = "gkd_plus_findings"  # A column with each tokenized row's, separated by zero bytes.
@@ -45,12 +46,16 @@ class Summary:
             note(message)
 
     def refuse_if_empty(self, prompt_room: int) -> None:
-        if self.dropped == self.rows:
-            raise ValueError(
-                f"All {self.rows} rows of the {self.split} set are blank, have only answers with `weight: 0`, or have "
-                f"a chat template that alone exceeds the prompt budget of {prompt_room} tokens. For the last, raise "
-                "`max_length` or `max_prompt_length`."
-            )
+        if self.dropped < self.rows:
+            return
+        if reasons := reasons_to_leave_out(self.findings.counts):
+            only = Findings(Counter({each: self.findings.counts[each] for each in reasons}), self.findings.first_places)
+            raise ValueError(f"No row can be used as it is written. {' '.join(only.messages(self.split))}")
+        raise ValueError(
+            f"All {self.rows} rows of the {self.split} set are blank, have only answers with `weight: 0`, or have "
+            f"a chat template that alone exceeds the prompt budget of {prompt_room} tokens. For the last, raise "
+            "`max_length` or `max_prompt_length`."
+        )
 
 
 def summarized(tokenized: Dataset, split: str) -> Summary:
@@ -69,7 +74,10 @@ def reporting_stream(tokenized: IterableDataset, split: str) -> IterableDataset:
     for index, row in enumerate(_opening(tokenized)):
         summary.add(row, index, len(row["input_ids"]))
     summary.report("rows read ahead")
-    return tokenized.map(_LaterFindings(split, set(summary.findings.counts)), with_indices=True)
+    if summary.rows < STREAM_ROWS and reasons_to_leave_out(summary.findings.counts):
+        summary.refuse_if_empty(0)
+    reported = {*summary.findings.counts, *([CUT] if summary.cut_prompts or summary.cut_answers else [])}
+    return tokenized.map(_LaterFindings(split, reported), with_indices=True)
 
 
 def _opening(tokenized: IterableDataset) -> Iterator[Item]:
@@ -87,7 +95,8 @@ class _LaterFindings:
 
     def __call__(self, row: Item, index: int) -> dict[str, object]:
         later = Findings()
-        later.add(set(row[FINDINGS].split("\0")) - {"", *self.reported}, place_of(row, index, f"{self.split} set"))
+        found = {*row[FINDINGS].split("\0"), CUT if row["cut_prompt"] or row["cut_answer"] else ""}
+        later.add(found - {"", *self.reported}, place_of(row, index, f"{self.split} set"))
         self.reported |= set(later.counts)
         for message in later.messages(self.split):
             note(message)

@@ -9,7 +9,7 @@ from ..losses.functional import IGNORE
 from ..types import FILLER, Row, Seq2SeqRow
 from .causal_encoding import CausalEncoder
 from .encoding import Encoded, Encoder, refuse_unshared
-from .findings import LOST, SPECIAL, TEACHER_CUT, finding
+from .findings import LEFT_OUT, LOST, SPECIAL, TEACHER_CUT, finding
 from .formats import Example, Item, cells_of, unpack
 from .lengths import Budget
 from .messages import Message, RowError, with_system_prompt
@@ -28,6 +28,7 @@ class TeacherPrompt:
     column: str | None  # The one that holds the privileged context.
     students: Budget  # It bounds a sample.
     must_fit: bool  # Whether a row that the teacher has no room for is refused.
+    may_cut: bool = False  # Whether the user has asked for a length.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -49,6 +50,11 @@ class TeacherPrompt:
             paired_answers(Row(encoded.input_ids, encoded.labels), own)
         added = own.findings - encoded.findings
         found = {each for each in added if each.startswith(SPECIAL)} | ({TEACHER_CUT} if own.cut_prompt else set())
+        if own.cut_prompt and not self.may_cut:
+            why = (
+                "the teacher has no room for its own prompt. Shorten them, or set `teacher_max_length` to have it cut."
+            )
+            found.add(finding(LEFT_OUT, why))
         if finding(LOST, "system turns") in added:
             raise RowError(
                 "the chat template leaves out `teacher_system_prompt`. Put its text into `teacher_prompt_template`."

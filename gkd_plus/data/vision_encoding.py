@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..pictures import Picture
-from .audit import audit
 from .causal_encoding import CausalEncoder
 from .chat import Chat
 from .dialect import Dialect, dialect_of
@@ -85,7 +84,7 @@ class VisionEncoder(CausalEncoder):
         texts = tuple(map(self.eyes.text_of, example.images))
         dialect = _ImageDialect(**usual, placeholder=self.eyes.placeholder, texts=texts)
         chat = Chat(self.tokenizer, example.messages, example.template_kwargs, dialect)
-        found = audit(Chat(self.tokenizer, without_marks(example.messages), example.template_kwargs))
+        found = self._audit(Chat(self.tokenizer, without_marks(example.messages), example.template_kwargs))
         return Draft([chat.prompt, chat.text], chat, found | self._findings_about_turns(chat))
 
     def _cut(self, chat: Chat, room: int) -> Chat | None:

@@ -20,6 +20,7 @@ class EvaluationSampler:
     sampling: Sampling
     seed: int
     tools: ToolUse | None = None
+    has_answers: bool = True  # Whether any row of the evaluation set has one.
 
     @cached_property
     def frozen(self) -> Snapshot:

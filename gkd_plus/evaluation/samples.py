@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from ..distributed import any_rank, gathered, note, together
 from ..losses.divergences import Divergence
 from ..losses.single_pass import single_pass_loss
+from ..output.folder import RunFolder
 from ..report.stored import Stored, write_samples
 from ..step import Step
 from ..types import FILLER, LOGITS, Packed, Row, Scores, Stats, count_targets
@@ -89,12 +89,10 @@ class SampleEvaluation:
         return [known[_key(row)] for row in rows]
 
     def _references(self, rows: Sequence[Row]) -> list[str | None]:
-        """A row's own answer. The student's sample for a row that has none is compared with the teacher's."""
-        answers = [self.answer_of(row) for row in rows]
-        if self.sampler.teacher is None or self.source != "student":
-            return answers
-        written = iter(self._teachers([row for row, answer in zip(rows, answers, strict=True) if not answer]))
-        return [answer or self._text(next(written)) for answer in answers]
+        """The rows' own answers, or the teacher's if no row has one. A mean over both kinds would be of neither."""
+        if self.sampler.has_answers or self.sampler.teacher is None:
+            return [self.answer_of(row) for row in rows]
+        return [self._text(ids) for ids in self._teachers(rows)]
 
     def _scores(self, samples: list[Sample]) -> list[dict[str, float]]:
         scores = [behaviour(each.ids, self.sampler.sampling.stop_ids) for each in samples]
@@ -132,14 +130,15 @@ class SampleEvaluation:
         values = iter(term.values)
         return [[next(values) for _ in row.supervised] for row in sampled]
 
-    def finish(self, name: str, step: int, run: Path | None) -> dict[str, float]:
+    def finish(self, name: str, step: int, run: RunFolder | None) -> dict[str, float]:
         """The means: over tokens for the divergence, over rows for the rest. Writes the records to any `run` folder."""
         if self.sampler.teacher is not None and self.source == "student":
             for record, ids in zip(self.records, self._teachers(self._shown), strict=False):
                 record["teacher"] = self._text(ids)
         with together():
             if run is not None:
-                write_samples(run, name, step, self.records)
+                with run.writing() as place:
+                    write_samples(place, name, step, self.records)
         for metric in self.metrics if self.source == "student" else ():
             if not any(metric.name in record["scores"] for record in self.records):
                 note(f"The metric `{metric.name}` applies to no evaluation row. It may need rows with answers.")
@@ -147,7 +146,8 @@ class SampleEvaluation:
         for scores in (record["scores"] for record in self.records):
             for key, value in scores.items():
                 weighted.setdefault(key, []).append((value, scores["length"] if key == "divergence" else 1))
-        return {key: sum(v * w for v, w in pairs) / sum(w for _, w in pairs) for key, pairs in weighted.items()}
+        means = {key: sum(v * w for v, w in pairs) / sum(w for _, w in pairs) for key, pairs in weighted.items()}
+        return means | {f"{key}_rows": len(pairs) for key, pairs in weighted.items() if len(pairs) < len(self.records)}
 
 
 def _key(row: Row) -> str:

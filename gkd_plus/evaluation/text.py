@@ -1,83 +1,105 @@
 """Measures of generated text. Those that compare it with a reference go from 0 to 1."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
+from unicodedata import normalize
 
-_SIGN = r"(?:(?<![\w)])[-\u2212])?"  # The dash of "48-52" is none.
-_DIGITS = rf"{_SIGN}(?:\d+(?:,\d{{3}})*(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
-_NUMBER = re.compile(_DIGITS)
-_FINAL_ANSWER = re.compile(rf"(?:####|\\boxed\{{)\s*\$?({_DIGITS})")
-_BARE_NUMBER = re.compile(rf"\s*\$?({_DIGITS})\s*[.%]?\s*")
-_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.S)
+import regex
 
+from .words import NUMBER, content_words, value_of, with_plain_numbers, words
 
-class _Words:
-    """rouge-score's own tokenizer drops every letter outside a-z, which scores most languages as 0."""
+USUAL = ("exact_match", "rougeL", "rouge1", "rouge2")  # Every sample that has a reference gets them.
 
-    def tokenize(self, text: str) -> list[str]:
-        return re.findall(r"[^\W_]+", text.lower())
+_NUMBER = regex.compile(NUMBER, regex.V1)
+_BARE_NUMBER = regex.compile(rf"\s*\$?\s*({NUMBER})\s*\$?\s*(?:[.\u3002]|\\?%)?\s*", regex.V1)
+_AFTER_HASHES = regex.compile(rf"####\s*\$?({NUMBER})", regex.V1)
+_BOXED = regex.compile(r"\\boxed(\{((?:[^{}]++|(?1))*)\})")
+_TEXT_IN_A_BOX = regex.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_CHOICE = regex.compile(r"\s*\(?([A-J])[.)]?\s*")
+# A capital letter on its own, but not the words "A" and "I" of a sentence.
+_LETTER = r"(?<![A-Za-z\d'])(?!I\b[ '\u2019][a-z]|A (?!is |or |and )[a-z])([A-J])(?![A-Za-z\d'])"
+_NAMED_CHOICE = regex.compile(r"(?i:answer|choice|option)(?: is|:)[\s:*(]*([A-J])(?![A-Za-z\d])|^\W*([A-J])[.):]")
+_FENCED = regex.compile(r"```(?:json)?\s(.*)```", regex.S)
 
 
 @cache
 def _scorer() -> Any:
+    """rouge-score's own tokenizer drops every letter outside a-z, which scores most languages as 0."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=_Words())
+    return RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=SimpleNamespace(tokenize=words))
+
+
+def _rouge_scores(prediction: str, reference: str) -> dict[str, float]:
+    if not words(reference):  # Such as an emoji.
+        return dict.fromkeys(("rouge1", "rouge2", "rougeL"), exact_match(prediction, reference))
+    return {name: float(score.fmeasure) for name, score in _scorer().score(reference, prediction).items()}
 
 
 def reference_scores(prediction: str, reference: str) -> dict[str, float]:
-    """ROUGE F1 and exact match. If the reference is a number or marks one as final, also whether it is matched."""
-    scores = {name: float(score.fmeasure) for name, score in _scorer().score(reference, prediction).items()}
-    scores["exact_match"] = exact_match(prediction, reference)
-    if final_number(reference) is not None:
-        scores["answer_match"] = answer_match(prediction, reference)
-    return scores
+    """Those that are `USUAL`."""
+    return _rouge_scores(prediction, reference) | {"exact_match": exact_match(prediction, reference)}
 
 
 def exact_match(prediction: str, reference: str) -> float:
-    return float(prediction.strip() == reference.strip())
+    return float(normalize("NFC", prediction.strip()) == normalize("NFC", reference.strip()))
 
 
-def final_number(reference: str) -> float | None:
+def _boxed(text: str) -> str | None:
+    found = _BOXED.findall(text)
+    return _TEXT_IN_A_BOX.sub(r"\1", found[-1][1]) if found else None
+
+
+def final_number(text: str) -> float | None:
     """None unless the text is a bare number, or marks one with `####` or `\\boxed{}`."""
-    bare = _BARE_NUMBER.fullmatch(reference)
-    found = [bare[1]] if bare else _FINAL_ANSWER.findall(reference)
-    return _value(found[-1]) if found else None
-
-
-def _value(number: str) -> float:
-    numerator, _, denominator = number.replace(",", "").replace("\u2212", "-").partition("/")
-    return float(numerator) / float(denominator or 1)
+    text = with_plain_numbers(text)
+    bare = _BARE_NUMBER.fullmatch(_boxed(text) or text)
+    found = [bare[1]] if bare else _AFTER_HASHES.findall(text)
+    return value_of(found[-1]) if found else None
 
 
 def _last_number(text: str) -> float | None:
-    found = _FINAL_ANSWER.findall(text) or _NUMBER.findall(text)
-    return _value(found[-1]) if found else None
+    if (marked := final_number(text)) is not None:
+        return marked
+    text = with_plain_numbers(text)
+    found = _NUMBER.findall(_boxed(text) or text)
+    return value_of(found[-1]) if found else None
+
+
+def _choice(text: str) -> str | None:
+    """The letter that the text gives as its answer, or else the only one that it names."""
+    text = normalize("NFKC", _boxed(text) or text)
+    named, letters = _NAMED_CHOICE.findall(text), set(regex.findall(_LETTER, text))
+    return "".join(named[-1]) if named else letters.pop() if len(letters) == 1 else None
+
+
+def _formula(text: str) -> str:
+    return regex.sub(r"\s|\$|\\left|\\right|\\[,!;]|(?<=\\)[dt](?=frac)", "", _boxed(text) or text)
 
 
 def answer_match(prediction: str, reference: str) -> float:
-    """Whether the last numbers agree. A reference without a number must stand in the prediction, word for word."""
+    """Whether the choices, the boxed formulas or the last numbers agree. Any other reference must be quoted."""
+    boxed = _boxed(reference)
+    if choice := _CHOICE.fullmatch(boxed or reference):
+        return float(_choice(prediction) == choice[1] or words(prediction) == words(choice[1]))
+    if boxed is not None and final_number(reference) is None:
+        return float(_formula(prediction) == _formula(reference))
     if (expected := _last_number(reference)) is not None:
         return float(_last_number(prediction) == expected)
-    wanted, given = (" ".join(_content_words(text) or _Words().tokenize(text)) for text in (reference, prediction))
+    wanted, given = (" ".join(content_words(text) or words(text)) for text in (reference, prediction))
     return float(f" {wanted} " in f" {given} ") if wanted else exact_match(prediction, reference)
 
 
-def _content_words(text: str) -> list[str]:
-    """As SQuAD compares answers: in lower case, and without punctuation or English articles."""
-    return [word for word in re.sub(r"[^\w\s]|_", "", text.lower()).split() if word not in ("a", "an", "the")]
-
-
 def token_f1(prediction: str, reference: str) -> float:
-    given, wanted = _content_words(prediction), _content_words(reference)
+    given, wanted = content_words(prediction), content_words(reference)
     if not wanted:  # Such as the choice "A".
-        given, wanted = _Words().tokenize(prediction), _Words().tokenize(reference)
-    if not given or not wanted:
-        return float(given == wanted)
+        given, wanted = words(prediction), words(reference)
+    if not wanted:
+        return exact_match(prediction, reference)
     return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))
 
 
@@ -91,7 +113,7 @@ def valid_json(prediction: str) -> float:
 
 
 def _rouge(name: str) -> Callable[[str, str], float]:
-    return lambda prediction, reference: float(_scorer().score(reference, prediction)[name].fmeasure)
+    return lambda prediction, reference: _rouge_scores(prediction, reference)[name]
 
 
 COMPARISONS: dict[str, Callable[[str, str], float]] = {

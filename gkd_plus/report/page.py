@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment
 
+from ..output.folder import RunFolder
 from .charts import charts
 from .collapse import CollapseWatch
 from .results import Run, read_run
@@ -32,7 +33,13 @@ def write_report(folders: list[Path], output: Path | None = None) -> Path:
         times=_times(runs[0]) if len(runs) == 1 else [],
         **_samples(runs),
     )
-    output = output or (folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html"))
+    if output is None and len(folders) == 1:
+        folder = RunFolder(folders[0])
+        folder.go_on()
+        with folder.writing() as place:
+            (place / "report.html").write_text(page, encoding="utf-8", errors="replace")
+        return folders[0] / "report.html"
+    output = output or Path("comparison.html")
     output.write_text(page, encoding="utf-8", errors="replace")
     return output
 

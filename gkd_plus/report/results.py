@@ -4,13 +4,13 @@ import json
 import math
 import re
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .stored import Stored, read_models, read_samples
 
 BEHAVIOUR = ("stop_rate", "length", "repetition", "divergence")  # Measures of a sample that say nothing of the task.
-TEXT_METRICS = ("answer_match", "exact_match", "rougeL", "rouge1", "rouge2")  # Every sample with a reference gets them.
+TEXT_METRICS = ("answer_match", "exact_match", "rougeL", "rouge1", "rouge2")  # A stored run may have them unasked.
 _STATE = "trainer_state.json"
 _Z = 1.96
 
@@ -22,6 +22,7 @@ class Score:
     mean: float
     low: float
     high: float
+    coverage: str = ""  # Such as "2 of 20 rows", unless it is over all of them.
 
     def __str__(self) -> str:
         return f"{self.value} ({self.interval})"
@@ -32,7 +33,8 @@ class Score:
 
     @property
     def interval(self) -> str:
-        return f"{self.low:.{self._digits}f} to {self.high:.{self._digits}f}"
+        bounds = f"{self.low:.{self._digits}f} to {self.high:.{self._digits}f}"
+        return f"{bounds}, {self.coverage}" if self.coverage else bounds
 
     @property
     def _digits(self) -> int:
@@ -66,9 +68,9 @@ class Column:
     def score(self, metric: str) -> Score | None:
         if not (values := self.values(metric)):
             return None
-        if metric == "divergence":  # A mean over tokens, as in the logs.
-            return score_of(values, self.values("length"))
-        return score_of(values)
+        score = score_of(values, self.values("length") if metric == "divergence" else None)  # Over tokens, as logged.
+        coverage = f"{len(values):,} of {len(self.rows):,} rows" if len(values) < len(self.rows) else ""
+        return replace(score, coverage=coverage)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Run:
         if base is None or student is None:
             return ""
         said = f"Training took {metric} from {base.value} to {student.value}"
+        said += f" on {student.coverage}" if student.coverage else ""
         if teacher is None or teacher.mean <= base.mean:
             return f"{said}."
         closed = (student.mean - base.mean) / (teacher.mean - base.mean)
@@ -126,9 +129,11 @@ class Run:
         return f"{self.models['student'] or 'A student'}{teacher}. The saved model is from step {saved:,}, {which}."
 
 
-def read_run(folder: Path, history: list[Stored] | None = None, afterwards: bool = False) -> Run:
-    """Without a `history`, the folder's own is read. `afterwards` takes the samples of `gkd-plus eval` in any case."""
-    models = read_models(folder)
+def read_run(
+    folder: Path, history: list[Stored] | None = None, afterwards: bool = False, models: Stored | None = None
+) -> Run:
+    """Without a `history` or `models`, the folder's own are read. `afterwards` takes `gkd-plus eval`'s samples."""
+    models = models or read_models(folder)
     found = [samples for samples in read_samples(folder) if not (afterwards and samples["name"].startswith("eval"))]
     columns = _columns(found, models.get("saved_step"))
     if history is None:

@@ -12,11 +12,7 @@ Stored = dict[str, Any]
 def write_samples(run: Path, name: str, step: int, records: list[Stored]) -> None:
     (run / SAMPLES).mkdir(parents=True, exist_ok=True)
     stored = {"format_version": VERSION, "name": name, "step": step, "rows": records}
-    samples_path(run, name, step).write_text(json.dumps(stored))
-
-
-def samples_path(run: Path, name: str, step: int) -> Path:
-    return run / SAMPLES / f"{name}-{step}.json"
+    (run / SAMPLES / f"{name}-{step}.json").write_text(json.dumps(stored))
 
 
 def read_samples(run: Path) -> list[Stored]:

@@ -1,26 +1,26 @@
 """Checkpoints that survive a kill. They are Trainer's own, plus any projections, averaged teacher and rollout."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer
-from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from .._compat import saving_on_any_rank, shadowed
 from ..distributed import any_rank, full_shape, main_first, note, reshard, together
 from ..models.projections import PREFIX, load_projections, save_projections
+from ..output.folder import RunFolder
+from . import resuming
 from .disk import naming_a_full_disk, refuse_unless_writable
-from .folder import RunFolder
 from .integrity import checkpoint_to_resume, checkpoints, damage, finished_step, missing_state
 from .machines import completed_for_deepspeed, save_on_each_machine_if_apart
-from .random_state import RandomState
-from .record import base_settings, changes_since, refuse_another_rank, run_settings, write_record
+from .record import base_settings, compare_with_record, rules_of_checkpoint, run_settings, write_record
 
 
 class SafeCheckpoints(Trainer):
@@ -28,13 +28,15 @@ class SafeCheckpoints(Trainer):
 
     _read_from: Sequence[str] = ()  # The names of the models that the run has loaded.
     _folder: RunFolder | None = None
-    _finished_already = False
+    _finished_already = _save_has_failed = False
     _loading: str | None = None  # The checkpoint that is being resumed from.
-    _step_start: tuple[int, RandomState] | None = None
-    _changes: Sequence[str] = ()  # From the run that saved the checkpoint.
 
     @property
-    def _run_folder(self) -> RunFolder:
+    def _owns_folder(self) -> bool:
+        return self.run_folder.claimed or self._finished_already
+
+    @property
+    def run_folder(self) -> RunFolder:
         if self._folder is None or self._folder.path != Path(self.args.output_dir):
             self._folder = RunFolder(Path(self.args.output_dir))
         return self._folder
@@ -52,22 +54,8 @@ class SafeCheckpoints(Trainer):
     def _load_parts(self, checkpoint: Path) -> None:
         pass
 
-    def _mark_start_of_step(self) -> None:
-        self._step_start = self.state.global_step, RandomState.now(self.args.device)
-
-    def _save_to_resume(self) -> str:
-        """Save the run as it was before the step that could not be finished, and say so. All ranks must call this."""
-        step = self.state.global_step
-        if step == 0:
-            return "Nothing had been trained yet."
-        folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
-        if any_rank(self.args.should_save and bool(finished_step(folder) is None or missing_state(folder))):
-            if self._step_start is not None and self._step_start[0] == step:
-                self._step_start[1].restore()
-            self.model.zero_grad()
-            with shadowed(self.args, "save_only_model", False):
-                self._save_checkpoint(self.model_wrapped, None)
-        return f"The run is saved in {folder}. Go on from there with `resume_from_checkpoint: true`."
+    def _follow_data_rules(self, rules: int) -> None:
+        self.args.follow_data_rules(rules)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         save_on_each_machine_if_apart(self.args, self.accelerator)
@@ -77,13 +65,14 @@ class SafeCheckpoints(Trainer):
                 size = sum(full_shape(p).numel() * p.element_size() for p in self.model.parameters() if p.requires_grad)
                 refuse_unless_writable(Path(self.args.output_dir), size)
         checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
+        if checkpoint:
+            self._follow_data_rules(rules_of_checkpoint(Path(checkpoint)))
         self.__dict__.pop("_run_settings", None)
-        # Worked out now, before a callback has scheduled any option, and only on a rank that will use them.
-        if self.args.should_save and (checkpoint or self.args.save_strategy != "no"):
-            settings = self._run_settings
-            self._changes = changes_since(Path(checkpoint), settings) if checkpoint else ()
-            if self._changes:
-                note(f"This run differs from the one that saved {checkpoint}: {'; '.join(self._changes)}.")
+        with together():
+            if self.args.should_save:  # Now, before a callback has scheduled any option.
+                settings = self._run_settings
+                if checkpoint:
+                    compare_with_record(Path(checkpoint), settings)
         return super().train(checkpoint, *args, **kwargs)
 
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
@@ -100,9 +89,11 @@ class SafeCheckpoints(Trainer):
                     "`resume_from_checkpoint=True` takes the last whole one in `output_dir`, if there is any. "
                     "Leave the option out to start afresh."
                 )
-            refuse_another_rank(found, self.model)
-        if missing := missing_state(found):
-            note(f"{found} lacks {missing}. The run goes on from its weights, and what those files held starts afresh.")
+        layout = resuming.layout_of(found)
+        with together():
+            resuming.refuse_without_optimizer(found)
+            resuming.refuse_another_layout(found, layout, self.args, self.is_fsdp_enabled)
+            resuming.refuse_another_rank(found, self.model)
         return str(found)
 
     def _name_skipped_checkpoints(self, chosen: Path | None) -> None:
@@ -137,10 +128,10 @@ class SafeCheckpoints(Trainer):
         return prepared
 
     def _claim_folder(self, checkpoint: Path | None, step: int | None) -> None:
-        folder = self._run_folder
+        folder = self.run_folder
         resumes_here = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
-        if resumes_here and self._finished_already and not self._changes:
-            return
+        if resumes_here and self._finished_already:
+            return folder.go_on()
         names = [
             *self._read_from,
             getattr(self.model, "name_or_path", None),
@@ -158,16 +149,58 @@ class SafeCheckpoints(Trainer):
         with saving_on_any_rank(self.model), naming_a_full_disk(output_dir or self.args.output_dir):
             super()._save(output_dir, state_dict)
 
+    def save_state(self) -> None:
+        self._write_to_folder(super().save_state)
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        self._write_to_folder(partial(super().save_metrics, split, metrics, combined), "all_results.json")
+
+    def _write_to_folder(self, write: Callable[[], None], *extended: str) -> None:
+        """For a method of Trainer's that writes to `output_dir`, and may add to the files that are `extended`."""
+        if self.is_world_process_zero():
+            folder = self.run_folder
+            with folder.writing() as place, shadowed(self.args, "output_dir", str(place)):
+                for name in extended:
+                    if (folder.path / name).exists():
+                        shutil.copy(folder.path / name, place)
+                write()
+
+    def _checkpoint_folder(self, trial: object) -> Path:
+        return Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+
+    def _has_whole_checkpoint(self) -> bool:
+        """Of this step. All ranks must call this."""
+        folder = self._checkpoint_folder(self._trial)
+        return not any_rank(self.args.should_save and bool(finished_step(folder) is None or missing_state(folder)))
+
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        folder, self._save_has_failed = self._checkpoint_folder(trial), True
         with naming_a_full_disk(folder):
-            with together():
-                if self.args.should_save:
-                    (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)  # In case this step is saved a second time.
-                    write_record(folder, self._run_settings)
-            reshard(self.model)
-            save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
-            self._save_parts(folder)
+            if any_rank(self.args.should_save and finished_step(folder) is None):
+                with together():
+                    if self.args.should_save:
+                        write_record(folder, self._run_settings, self.args.data_rules)
+                reshard(self.model)
+                save_projections(self.accelerator.unwrap_model(self.model), str(folder), self.args.should_save)
+                self._save_parts(folder)
+                super()._save_checkpoint(model, trial)
+            else:
+                self._complete_checkpoint(model, trial)
+        self._save_has_failed = False
+
+    def _complete_checkpoint(self, model: nn.Module, trial: object) -> None:
+        """A step may be saved twice, as after its evaluation. A kill must not harm what is there already."""
+
+        def save_state_at_once(path: str) -> None:
+            type(self.state).save_to_json(self.state, f"{path}.partial")
+            Path(f"{path}.partial").replace(path)
+
+        with (
+            shadowed(self.args, "save_only_model", self._has_whole_checkpoint() or self.args.save_only_model),
+            shadowed(self.args, "push_to_hub", False),
+            shadowed(self, "save_model", lambda *args, **kwargs: None),
+            shadowed(self.state, "save_to_json", save_state_at_once),
+        ):
             super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:

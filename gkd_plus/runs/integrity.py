@@ -48,7 +48,7 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def missing_state(checkpoint: Path) -> list[str]:
-    """What a resumed run would have to start afresh."""
+    """What it lacks beside the weights."""
     return [name for name, patterns in _TRAINING_STATE.items() if not _has(checkpoint, patterns)]
 
 
@@ -61,7 +61,7 @@ def _is_intact(path: Path) -> bool:
     try:
         if path.suffix == ".safetensors":
             safe_open(path, "pt")
-        elif path.name.endswith(("config.json", ".index.json")):
+        elif path.name.endswith(("config.json", ".index.json", "_run.json")):
             json.loads(path.read_bytes())
     except (SafetensorError, ValueError):
         return False

@@ -17,6 +17,7 @@ class ProgressBar(ProgressCallback):
         super().__init__()
         self._tokens, self._shown, self._started = tokens, {"loss": "-"}, (0.0, 0)
         unasked = [name for name in (TEXT_METRICS if metrics else TEXT_METRICS[3:]) if name not in metrics]
+        unasked += [f"{name}_rows" for name in unasked]
         self._not_shown = (*_NOT_SHOWN, *(f"sample_{name}" for name in unasked))
 
     def on_train_begin(

@@ -1,4 +1,4 @@
-"""What a checkpoint's run trained on, so that a resume with anything else can say so."""
+"""What a checkpoint's run trained on, so that a resume with anything else is refused or named."""
 
 import json
 from pathlib import Path
@@ -12,47 +12,66 @@ from transformers import TrainingArguments
 
 from ..data.formats import unpack
 from ..data.prepare import Rows, own_cells
-from ..distributed import world_size
-from ..teachers import adapters
-from ..teachers.identity import loaded_fingerprint
+from ..distributed import note, world_size
+from ..output import data_rules
+from ..private import PROMPTS, without_secrets
+from ..teachers.identity import loaded_fingerprint, teacher_fingerprint
+from .resuming import refusal
 
 FILE, VERSION = "gkd_plus_run.json", 1
-_OPTIONS = """
+# These say which teacher, data, optimizer and schedule it is.
+_FIXED = """
+    teacher_model_kind teacher_system_prompt use_privileged_context privileged_context_column teacher_prompt_template
+    seed data_seed train_sampling_strategy shuffle_dataset num_generations num_iterations
+    optim optim_args learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon
+    lr_scheduler_type lr_scheduler_kwargs warmup_steps
+""".split()
+# These take effect from the resumed step on, as if a callback had scheduled them.
+_FREE = """
     divergence beta skew_alpha distill_temperature distill_weight ce_weight hidden_weight hidden_loss hidden_normalize
     hidden_layer_map encoder_hidden_layer_map attention_weight attention_layer_map task_weight similarity_scale pooling
     normalize loss_type router_aux_loss_coef lmbda seq_kd temperature max_new_tokens disable_dropout loss_on
-    loss_top_k loss_add_tail teacher_model_kind teacher_update_rate teacher_sync_steps teacher_system_prompt
-    use_privileged_context privileged_context_column teacher_prompt_template teacher_max_length align_tokenizers
-    top_p top_k min_p repetition_penalty num_generations num_iterations distillation_mode distillation_is_clip
+    loss_top_k loss_add_tail teacher_update_rate teacher_sync_steps teacher_max_length align_tokenizers
+    top_p top_k min_p repetition_penalty distillation_mode distillation_is_clip
     reward_funcs reward_weights policy_weight scale_rewards epsilon epsilon_high chat_template_kwargs tools
-    environment_factory max_tool_calling_iterations generation_kwargs shuffle_dataset processor_kwargs
+    environment_factory max_tool_calling_iterations generation_kwargs processor_kwargs
     teacher_processor_kwargs fixed_shape_decoding micro_batch_tokens
-    seed data_seed train_sampling_strategy load_best_model_at_end metric_for_best_model greater_is_better
+    load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
+_LENGTH, _DATA, _CHECKSUM = "the length of the schedule", "the training data", "a text with the checksum "
+_MAY_CHANGE = (*(f"`{name}`" for name in _FREE), _LENGTH, "the teacher's dtype")
 _TOKENS = ("input_ids", "labels", "prompt_ids")
 _SAMPLED_ROWS = 1000
 
 
 def run_settings(args: TrainingArguments, dataset: Rows) -> dict[str, str]:
-    settings = {f"`{name}`": str(getattr(args, name)) for name in _OPTIONS if hasattr(args, name)}
+    options = {name: getattr(args, name) for name in (*_FIXED, *_FREE) if hasattr(args, name)}
+    shown = without_secrets(options) | {name: options[name] for name in PROMPTS if name in options}
+    settings = _with_prompts_hashed({f"`{name}`": str(getattr(x, "value", x)) for name, x in shown.items()})
+    if not settings["`lr_scheduler_type`"].startswith("constant"):
+        settings[_LENGTH] = f"{args.max_steps:,} steps" if args.max_steps > 0 else f"{args.num_train_epochs:g} epochs"
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size()
-    return settings | {"the number of rows in a step": str(rows), "the training data": _data_fingerprint(dataset)}
+    return settings | {"the number of rows in a step": str(rows), _DATA: _data_fingerprint(dataset)}
+
+
+def _with_prompts_hashed(settings: dict[str, str]) -> dict[str, str]:
+    """A checkpoint may be uploaded."""
+    texts = {name: settings.get(name, "None") for name in (f"`{option}`" for option in PROMPTS)}
+    plain = {name: text for name, text in texts.items() if text != "None" and not text.startswith(_CHECKSUM)}
+    return settings | {name: _CHECKSUM + xxhash.xxh3_64_hexdigest(text.encode()) for name, text in plain.items()}
 
 
 def base_settings(student: nn.Module) -> dict[str, str]:
     """An adapter's checkpoint does not hold its base, so it would load into any other of the same shape."""
-    fingerprint = loaded_fingerprint(student, frozen_only=True) if isinstance(student, PeftModel) else None
-    return {} if fingerprint is None else {"the checksum of the student's base": fingerprint}
-
-
-def refuse_another_rank(checkpoint: Path, student: nn.Module) -> None:
-    if isinstance(student, PeftModel) and (checkpoint / adapters.CONFIG).is_file():
-        stored = json.loads((checkpoint / adapters.CONFIG).read_text()).get("r")
-        if stored != (now := getattr(student.active_peft_config, "r", stored)):
-            raise ValueError(
-                f"The adapter in {checkpoint} has rank {stored}, and this run's has rank {now}. Set `lora_r` to "
-                f"{stored}, or leave out `resume_from_checkpoint` to start afresh."
-            )
+    if not isinstance(student, PeftModel):
+        return {"the kind of student": "a whole model"}
+    config = student.active_peft_config
+    settings = {"the kind of student": "an adapter", "`lora_alpha`": f"{getattr(config, 'lora_alpha', 0):g}"}
+    if (fingerprint := loaded_fingerprint(student, frozen_only=True)) is not None:
+        return settings | {"the checksum of the student's base": fingerprint}
+    name = config.base_model_name_or_path or ""  # Its weights are sharded already.
+    has_weights = name and any(Path(name).glob("*.safetensors"))
+    return settings | {"the student's base": teacher_fingerprint(name, {})["content"] if has_weights else name}
 
 
 def loaded_teacher_settings(teacher: nn.Module | None) -> dict[str, str]:
@@ -93,17 +112,27 @@ def _data_fingerprint(dataset: Rows) -> str:
     return f"{len(dataset):,} rows with the checksum {digest.hexdigest()}"
 
 
-def write_record(checkpoint: Path, settings: dict[str, str]) -> None:
+def write_record(checkpoint: Path, settings: dict[str, str], rules: int) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
-    (checkpoint / FILE).write_text(json.dumps({"format_version": VERSION, "settings": settings}, indent=1))
+    stored = {"format_version": VERSION, data_rules.KEY: rules, "settings": settings}
+    (checkpoint / FILE).write_text(json.dumps(stored, indent=1))
 
 
-def changes_since(checkpoint: Path, settings: dict[str, str]) -> list[str]:
-    """A checkpoint of the first release has no record, and shows none."""
-    try:
-        stored = json.loads((checkpoint / FILE).read_text())["settings"]
-    except (OSError, ValueError, KeyError):
-        return []
-    return [
-        f"{name} was {stored[name]} and is now {now}" for name, now in settings.items() if stored.get(name, now) != now
-    ]
+def rules_of_checkpoint(checkpoint: Path) -> int:
+    return data_rules.rules_in_file(checkpoint / FILE)
+
+
+def compare_with_record(checkpoint: Path, settings: dict[str, str]) -> None:
+    """A checkpoint of the first release has no record, and shows no change."""
+    if not (checkpoint / FILE).is_file():
+        return
+    record = json.loads((checkpoint / FILE).read_text())
+    stored = _with_prompts_hashed(record["settings"])
+    changed = [name for name, now in settings.items() if stored.get(name, now) != now]
+    changes = {name: f"{name} was {stored[name]} and is now {settings[name]}" for name in changed}
+    # An earlier release made other tokens of some rows, which no option can bring back.
+    free = _MAY_CHANGE if data_rules.KEY in record else (*_MAY_CHANGE, _DATA)
+    if refused := [text for name, text in changes.items() if not name.startswith(free)]:
+        raise refusal(checkpoint, "; ".join(refused), "Put that back as it was.")
+    if changes:
+        note(f"This run differs from the one that saved {checkpoint}: {'; '.join(changes.values())}.")

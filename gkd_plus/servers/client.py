@@ -42,13 +42,16 @@ def _is_passing(error: BaseException) -> bool:
 class Client:
     """Threads may share it. A request is tried again and again until `patience` seconds have passed."""
 
-    def __init__(self, url: str, patience: float, teacher_id: str | None = None) -> None:
+    def __init__(self, url: str, patience: float, teacher_id: str | None = None, is_only_server: bool = True) -> None:
+        """The key without a teacher's id does not say whose it is, so one of several servers never gets it."""
         self.url, self.patience = checked_url(url), patience
         self.given_up = threading.Event()  # While it is set, a request that fails is not tried again.
-        own_key = os.environ.get(f"{KEY}_{re.sub(r'[^A-Z0-9]', '_', teacher_id.upper())}") if teacher_id else None
-        self._key = (own_key or os.environ.get(KEY, "")).strip()
+        self._variable = f"{KEY}_{re.sub(r'[^A-Z0-9]', '_', teacher_id.upper())}" if teacher_id else KEY
+        if is_only_server and not os.environ.get(self._variable):
+            self._variable = KEY
+        self._key = os.environ.get(self._variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise ValueError(f"The key in {KEY} holds a character that cannot be sent. Copy it again.")
+            raise ValueError(f"The key in {self._variable} holds a character that cannot be sent. Copy it again.")
         self._http = httpx2.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx2.Timeout(patience, connect=min(patience, 10)),
@@ -72,7 +75,7 @@ class Client:
             return retrying(lambda: self._http.request(method, self.url + path, json=body).raise_for_status())
         except httpx2.HTTPStatusError as error:
             status = error.response.status_code
-            hint = f" Put its key into the environment variable {KEY}." if status in (401, 403) else ""
+            hint = f" Put its key into the environment variable {self._variable}." if status in (401, 403) else ""
             raise self.error(
                 f"answered {path} with {status}: {self._hidden(error.response.text)[:300]}{hint}", status
             ) from None

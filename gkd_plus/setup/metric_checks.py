@@ -5,15 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 
 from ..data.prepare import Rows, named_splits, own_cells
-from ..distributed import note
 from ..evaluation.metrics import Metric, OwnMetric
 from ..evaluation.rewards import EXTRAS
-from ..evaluation.text import COMPARISONS, final_number
-from ..report.results import BEHAVIOUR, TEXT_METRICS
+from ..evaluation.text import COMPARISONS, USUAL
+from ..report.results import BEHAVIOUR
 from ..types import Row
 from .plan import Plan
-
-_LOWER_IS_BETTER = ("divergence", "cross_entropy", "sample_divergence", "sample_repetition")
 
 
 def check_own_metrics(plan: Plan, held_out: Rows) -> None:
@@ -59,23 +56,6 @@ def check_best_metric(plan: Plan, held_out: Rows, others: Iterable[str] = ()) ->
             f"{f'Did you mean `{close[0]}`? ' if close else ''}It logs: {', '.join(names)}. "
             "`eval_metrics` adds measures of samples."
         )
-    if name.endswith("sample_answer_match") and not _logs_answer_match(plan, held_out):
-        raise ValueError(
-            "`answer_match` is logged unasked only where an answer is a number. Add it to `eval_metrics`, or choose "
-            "another `metric_for_best_model`."
-        )
-    if name.endswith(_LOWER_IS_BETTER) and plan.args.greater_is_better:
-        note(
-            f"A lower `{name}` is better, but the best checkpoint will be the highest. Set `greater_is_better: false`."
-        )
-
-
-def _logs_answer_match(plan: Plan, held_out: Rows) -> bool:
-    if any(metric.name == "answer_match" for metric in plan.metrics):
-        return True
-    items = (item for _, dataset in named_splits(None, held_out) for item in islice(dataset, 1000))
-    answers = (plan.answer_of(Row([], [], columns=own_cells(item))) for item in items)
-    return any(answer is None or final_number(answer) is not None for answer in answers)  # None is not known yet.
 
 
 def _logged(plan: Plan) -> list[str]:
@@ -89,6 +69,6 @@ def _logged(plan: Plan) -> list[str]:
     if plan.generation is None:
         names += ["mean_token_accuracy", "aux_loss", "num_tokens"]
     elif plan.generation.eval_generate:
-        measures = [*(metric.name for metric in plan.metrics), *TEXT_METRICS, *BEHAVIOUR]
+        measures = [*(metric.name for metric in plan.metrics), *USUAL, *BEHAVIOUR]
         names += [f"sample_{name}" for name in dict.fromkeys(measures) if name != "divergence" or plan.scores_any_row]
     return [*names, "runtime", "samples_per_second", "steps_per_second"]

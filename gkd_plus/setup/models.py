@@ -1,9 +1,11 @@
 """Loads the student that a `Plan` describes."""
 
+import copy
+import json
 from functools import partial
 from pathlib import Path
 
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from transformers import (
     MODEL_MAPPING,
     AutoModelForSeq2SeqLM,
@@ -14,12 +16,15 @@ from transformers import (
 )
 
 from .._compat import create_model_from_path, keep_quantized_layout
-from ..distributed import world_size
+from ..distributed import note, world_size
 from ..models.dropout import turn_dropout_off
 from ..models.tying import untie_replaced_layers
-from ..teachers.adapters import find_adapter
+from ..runs.integrity import checkpoints
+from ..runs.publishing import Export
+from ..teachers.adapters import CONFIG, find_adapter
 from .launch import uses_fsdp, uses_zero3
 from .plan import Plan
+from .refusals import refuse_to_overwrite_base
 from .teacher_plan import ModelSource
 from .vision import sparing_the_tower
 
@@ -50,7 +55,40 @@ def _import_inner_models(config: PreTrainedConfig) -> None:
 
 
 def adapter_config(plan: Plan, student: PreTrainedModel, config: PeftConfig | None) -> PeftConfig | None:
+    if config is not None or isinstance(student, PeftModel):
+        refuse_to_overwrite_base(plan.args.output_dir, student.config.name_or_path)
+    if config is not None and plan.must_learn_to_stop:
+        config = _training_the_head(plan, student, config)
     return config if plan.student.eyes is None or plan.args.lora_vision_tower else sparing_the_tower(config, student)
+
+
+def _training_the_head(plan: Plan, student: PreTrainedModel, config: PeftConfig) -> PeftConfig:
+    """A base model's head has never been taught the token that ends a turn, and an adapter alone cannot teach it."""
+    head, embeddings = student.get_output_embeddings(), student.get_input_embeddings()
+    names = {module: name.rpartition(".")[2] for name, module in student.named_modules()}
+    chosen = [getattr(config, each, None) for each in ("modules_to_save", "target_modules", "trainable_token_indices")]
+    is_trained = names[head] in str(chosen) or getattr(config, "ensure_weight_tying", False)
+    if is_trained or not hasattr(config, "modules_to_save") or _began_with_frozen_head(plan):
+        return config
+    config = copy.deepcopy(config)
+    if getattr(plan.args, "use_vllm", False) and student.config.tie_word_embeddings:  # vLLM holds the two as one.
+        head, config.ensure_weight_tying = embeddings, True
+    config.modules_to_save = [*(config.modules_to_save or ()), names[head]]
+    note(f"`{names[head]}` is trained beside the adapter, so that the student can learn to end its turn.")
+    return config
+
+
+def _began_with_frozen_head(plan: Plan) -> bool:
+    """Whether the run may resume from a checkpoint that an earlier release saved."""
+    named = plan.args.resume_from_checkpoint
+    saved = [Path(named)] if isinstance(named, str) and Path(named).is_dir() else checkpoints(plan.args.output_dir)
+    adapter = saved[0] / CONFIG if saved else None
+    return bool(adapter and adapter.is_file() and not json.loads(adapter.read_bytes()).get("modules_to_save"))
+
+
+def export_of(plan: Plan) -> Export:
+    has_new_stop = bool(set(plan.compatibility.stop_ids) - set(plan.own_stop_ids)) and plan.has_turns
+    return Export(plan.student.name, plan.teacher_name, [m.name for m in plan.metrics], plan.uses_cache, has_new_stop)
 
 
 def ready_student(plan: Plan, student: PreTrainedModel) -> None:

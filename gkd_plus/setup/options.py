@@ -14,10 +14,11 @@ from ..losses.features import HIDDEN_LOSSES
 from ..own_code import named
 from .option_checks import check_choice, check_range, option
 from .rollout_options import FilterOptions, OwnCodeOptions, RewardOptions
+from .safe_config import SafeConfig, lower_is_better
 from .teacher_options import TeacherKindOptions, TeacherPromptOptions
 from .vision_options import VisionOptions
 
-T = TypeVar("T")
+T = TypeVar("T", bound=SafeConfig)
 
 
 # `padding_free`'s default. It equals TRL's default of False, but can be told from a False that the user has given.
@@ -28,6 +29,7 @@ PADDING_FREE = (
 )
 
 
+MAX_LENGTH = "Cut a row to so many tokens. Default: nothing is cut, and a row that the models cannot take is left out."
 EVAL_METRICS = (
     "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `rouge1`, `rouge2`, `rougeL`, "
     "`valid_json`, or your own function as `module:function`, `file.py:function` or a callable."
@@ -40,7 +42,9 @@ def upgraded(args: TrainingArguments | None, config: type[T], strict: bool = Fal
     The options that only that other trainer has are named if they are set. With `strict` they are refused.
     """
     if args is None or isinstance(args, config):
-        return args or config()
+        args = args or config()
+        args.ready_for_a_trainer()
+        return args
     defaults = {f.name: f.default for f in fields(config)}  # type: ignore[arg-type]
     foreign = _foreign_options(args, set(defaults))
     changed = [name for name, default in foreign.items() if getattr(args, name) != default]
@@ -51,7 +55,12 @@ def upgraded(args: TrainingArguments | None, config: type[T], strict: bool = Fal
     if changed or (strict and foreign):
         note(f"{unused}, so they have no effect.")
     result = object.__new__(config)  # Its constructor would set up the ranks and DeepSpeed a second time.
-    vars(result).update({name: value for name, value in defaults.items() if value is not MISSING} | vars(args))
+    result.__dict__.update({name: value for name, value in defaults.items() if value is not MISSING} | vars(args))
+    result.settle_lengths()
+    result.ready_for_a_trainer()
+    if result.greater_is_better and lower_is_better(result.metric_for_best_model):  # The library's config guessed it.
+        note(f"A lower `{result.metric_for_best_model}` is better, so `greater_is_better` is turned off.")
+        result.greater_is_better = False
     return result
 
 
@@ -153,7 +162,9 @@ class TokenOptions(VisionOptions, TeacherKindOptions, HiddenOptions, TeacherName
     )
     teacher_cache_dir: str | None = option(None, "Read the teacher from what `gkd-plus cache` stored here.")
     dataset_columns: dict[str, str] | str | None = option(None, "{standard column: your column or a {template}}.")
-    save_merged_model: bool = option(False, "With LoRA, `save_model` also writes the merged model to `merged/`.")
+    save_merged_model: bool | None = option(
+        None, "With LoRA, `save_model` also writes the merged model to `merged/`. Default: if it has a new stop token."
+    )
 
     def _check_token_options(self) -> None:
         self._check_divergence()
@@ -196,7 +207,9 @@ class GenerationOptions(OwnCodeOptions, FilterOptions, TeacherPromptOptions):
     temperature: float = option(0.9, "Sampling temperature. It does not enter the loss. 0 is greedy.")
     max_new_tokens: int = option(128, "The most tokens in a sampled completion.")
     disable_dropout: bool = option(True, "Turn the student's dropout off.")
-    max_prompt_length: int | None = option(None, "The most tokens in a prompt. Default: derived from `max_length`.")
+    max_prompt_length: int | None = option(
+        None, "Cut a prompt to so many tokens. Default: what any `max_length` leaves."
+    )
     generation_batch_size: int = option(64, "The most rows that a rank samples at once.")
     fixed_shape_decoding: bool | None = option(
         None, "Decode with fixed shapes, which CUDA replays as a graph. Default: on under CUDA, and off elsewhere."
@@ -247,5 +260,5 @@ class VllmOptions:
     vllm_tensor_parallel_size: int = option(1, "A colocated engine's number of GPUs.")
 
 
-class TokenArguments(TokenOptions, TrainingArguments):
+class TokenArguments(TokenOptions, SafeConfig):
     """For annotations only: what the configs of the language-model trainers have in common."""

@@ -40,7 +40,7 @@ from .micro_batches import by_tokens
 from .models import ready_student
 from .plan import Plan
 from .rollouts import SampleLearning, add_sample_learning
-from .sampling import sampling_of
+from .sampling import sampling_of, with_room_for
 from .speed import quicken_student
 from .teachers import build_teacher, combined
 
@@ -136,13 +136,15 @@ class Parts:
         assert self.sampled is not None, "This trainer never samples."
         return self.sampled.sampling
 
-    def evaluation_sampler(self) -> EvaluationSampler | None:
+    def evaluation_sampler(self, longest_answer: int = 0) -> EvaluationSampler | None:
+        """The `longest_answer` of the evaluation set is in tokens."""
         if self.sampled is None or self.plan.generation is None:
             return None
         sampling = self.sampling.at_temperature(self.plan.generation.eval_temperature)
+        sampling = with_room_for(self.plan, sampling, longest_answer)
         teacher = self.sampled.teacher if self.plan.scores_any_row else None
         tools = self.sampled.tools and replace(self.sampled.tools, log=lambda name, total, count: None)
-        return EvaluationSampler(self.student_writer, teacher, sampling, self.plan.args.seed, tools)
+        return EvaluationSampler(self.student_writer, teacher, sampling, self.plan.args.seed, tools, longest_answer > 0)
 
     def loss_evaluation(self, sampler: EvaluationSampler | None) -> LossEvaluation:
         step = self.step

@@ -12,6 +12,7 @@ from ..data.collator import pad_id
 from ..data.formats import Example, read_example
 from ..data.images import without_marks
 from ..data.lengths import least, position_limit
+from ..distributed import note
 from ..evaluation.metrics import Metric
 from ..losses.features import LayerMap
 from ..rollouts.toolbox import Toolbox
@@ -36,12 +37,20 @@ class Plan:
     metrics: list[Metric] = field(default_factory=list)
     rewards: list[Metric] = field(default_factory=list)
     toolbox: Toolbox | None = None
+    own_stop_ids: list[int] = field(default_factory=list)  # Those of the base, which an adapter cannot change.
+    has_turns: bool = True  # False if the rows are seen to be text without a chat template.
     uses_cache: bool = True  # As the student's config said, before Trainer turned it off.
+    _said: set[str] = field(default_factory=set)
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            note(message)
 
     @property
     def must_learn_to_stop(self) -> bool:
         """Whether turns end with a token that the student does not stop on, as for a base model."""
-        return self.compatibility.new_end_of_turn
+        return self.compatibility.new_end_of_turn and self.has_turns
 
     @property
     def generation(self) -> GenerationOptions | None:
@@ -130,7 +139,11 @@ class Plan:
 
     @property
     def positions(self) -> int | None:
-        return position_limit(self.student.config, *(t.info.config for t in self.teachers if t.info and not t.aligner))
+        """The most tokens in a row that the models take. A server's limit counts unless a length is asked for."""
+        own = position_limit(self.student.config, *(t.info.config for t in self.teachers if t.info and not t.aligner))
+        if self.rewrites_rows or getattr(self.args, "max_length", None):
+            return own
+        return least(own, *(each.served_context for each in self.teachers))
 
     @property
     def teachers_length(self) -> int | None:

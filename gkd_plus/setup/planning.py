@@ -1,22 +1,25 @@
 """Makes a run's `Plan` from its options, configs and tokenizers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from ..data.prepare import Rows
+from ..data.formats import read_example
+from ..data.prepare import Rows, undecoded
 from ..distributed import main_first, note
 from ..evaluation.metrics import resolve_metrics
 from ..losses.features import layer_pairs
 from ..models.shrink import depths
-from ..teachers.compatibility import check_all, describe
+from ..teachers.compatibility import ModelInfo, check_all, describe
 from ..teachers.identity import are_one_model
 from ..teachers.loading import loading_kwargs
 from ..types import COMPLETIONS, LOGITS, STATES
 from .alignment import align
 from .option_checks import refuse_unless_default
-from .options import TokenArguments
+from .options import TokenArguments, checked_columns
 from .plan import Plan
 from .refusals import refuse_unsupported
 from .rollout_refusals import refuse_by_mode, refuse_rollouts
@@ -26,6 +29,8 @@ from .teacher_refusals import refuse_by_options, refuse_by_servers
 from .templates import apply_tokenizer_options, settle_chat_template
 from .vision import any_images, ready_student_for_images, ready_teachers_for_images
 from .vision_options import VisionOptions
+
+_LOOKED_AT = 100  # Rows.
 
 
 def make_plan(
@@ -85,7 +90,8 @@ def _plan(
     others = [each for each in teachers if each.info and not each.kind]
     aligned = others if getattr(args, "align_tokenizers", False) else []
     compatibility = check_all(student, [] if aligned else [each.info for each in others if each.info])
-    if not seq2seq:
+    has_turns = _has_turns(data, args)
+    if not seq2seq and (has_turns or teachers):
         settle_chat_template(student, compatibility)
     if student.eyes is not None:  # It is the processor that is saved.
         student.eyes.processor.chat_template = student.tokenizer.chat_template
@@ -93,10 +99,27 @@ def _plan(
         align(each, student, compatibility)
     plan = Plan(args, student, student_kwargs, teachers, compatibility, processing_class, isinstance(model, str))
     plan.metrics = resolve_metrics(getattr(args, "eval_metrics", None))
+    plan.has_turns, plan.own_stop_ids = has_turns, _bases_stop_ids(student)
     plan.uses_cache = getattr(student.config, "use_cache", True)
     _check_teachers(plan)
     plan_rollouts(plan)
     return plan
+
+
+def _bases_stop_ids(student: ModelInfo) -> list[int]:
+    """An adapter's folder has its own, which a plain load does not read."""
+    base = describe(student.homes[1][0], student.homes[1][1], student.tokenizer) if student.homes[1:] else student
+    return base.own_stop_ids
+
+
+def _has_turns(data: Sequence[Rows], args: TokenArguments) -> bool:
+    """Unless the first training rows are all seen to have none."""
+    rows = list(islice(undecoded(data[0]), _LOOKED_AT)) if data and data[0] is not None else []
+    columns, text_field = checked_columns(args.dataset_columns), getattr(args, "dataset_text_field", "text")
+    with suppress(ValueError):
+        found = (read_example(row, columns, text_field) for row in rows)
+        return not rows or any(each is not None and each.messages is not None for each in found)
+    return True
 
 
 def _check_teachers(plan: Plan) -> None:

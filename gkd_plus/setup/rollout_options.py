@@ -32,7 +32,7 @@ class RewardOptions:
     """With reuse, since both weigh the student's own tokens."""
 
     num_generations: int = option(1, "Samples of each prompt. They count as rows, so a step has fewer prompts.")
-    num_iterations: int = option(1, "Updates on each rollout. Each counts as a step.")
+    num_iterations: int = option(1, "Updates on each rollout. Each counts as a step. Above 1, dropout is off.")
     distillation_is_clip: float | None = option(2.0, "For `sampled_token`: the most that an importance weight can be.")
     reward_funcs: list[str] | None = option(None, "Rewards for the student's samples, given like `eval_metrics`.")
     reward_weights: list[float] | None = option(None, "One for each reward function. Left out, each is 1.")

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import nn
-
-from ..distributed import note
 from ..evaluation.metrics import resolve_rewards
 from ..evaluation.rewards import RewardFunctions
 from ..generation.settings import FILTERS
@@ -47,8 +44,6 @@ def add_sample_learning(plan: Plan, step: Step, tools: ToolUse | None) -> Sample
             step.rollout, parts.rewards, {f.name: w for f, w in weights}, *group, step.tally.add
         )
     if options.num_iterations > 1:
-        if any(isinstance(module, nn.Dropout) and module.p for module in step.student.model.modules()):
-            note("Warning: the student's dropout will count as drift from its samples. Set `disable_dropout: true`.")
         step.rollout = parts.reuse = ReusedRollout(step.rollout, options.num_iterations, term.take)
         copies = plan.args.teacher_offload or any(each.shard for each in plan.teachers)
         step.teacher = RememberingTeacher(step.teacher, parts.reuse.ends_rollout, copies)
@@ -63,6 +58,8 @@ def plan_rollouts(plan: Plan) -> None:
         for model in (plan.student, *(each.info for each in plan.teachers if each.aligner and each.info)):
             model.template_kwargs = template_for_tools(model.tokenizer, model.name)
         learn_to_parse(plan.student.tokenizer)
+    if options.num_iterations > 1:  # Dropout would count as drift from the samples, and have tokens clipped.
+        options.disable_dropout = True
     own = options.own_generation_settings()
     if (plan.rewards or plan.samples_tokens) and not (options.temperature and own.get("do_sample", True)):
         plan.compatibility.notes.append(

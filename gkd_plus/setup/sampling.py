@@ -1,8 +1,13 @@
 """A run's sampling settings."""
 
+import copy
+import math
+from dataclasses import replace
+
 from transformers import GenerationConfig
 
 from ..data.collator import pad_id
+from ..data.lengths import least
 from ..generation.settings import Sampling
 from .encoders import encoder_of
 from .plan import Plan
@@ -40,3 +45,18 @@ def sampling_of(plan: Plan, students_own: GenerationConfig) -> Sampling:
         banned=tuple(sorted(compatibility.student_only | (eyes.unwritable if (eyes := plan.student.eyes) else set()))),
         max_length=encoder_of(plan, training=True).budget.total,
     )
+
+
+def with_room_for(plan: Plan, sampling: Sampling, answer: int) -> Sampling:
+    """An evaluation's samples have room for an `answer` of so many tokens, unless the user has set their length."""
+    length = sampling.config.max_new_tokens
+    if length is None or answer <= length:
+        return sampling
+    if length != type(plan.args).max_new_tokens or plan.args.has_first_rules:
+        plan.say_once(
+            f"Samples end after {length:,} tokens, and an evaluation answer has {answer:,}. Raise `max_new_tokens`."
+        )
+        return sampling
+    config = copy.deepcopy(sampling.config)
+    config.max_new_tokens = least(math.ceil(1.25 * answer), plan.positions)  # A model is often wordier.
+    return replace(sampling, config=config)

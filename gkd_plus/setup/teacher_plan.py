@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
+from urllib.parse import urlsplit
 
 from transformers import PreTrainedModel
 
 from ..alignment.aligner import Aligner
 from ..data.eyes import Eyes
 from ..data.lengths import least, position_limit
+from ..output.data_rules import rules_in
 from ..servers.client import Client
 from ..servers.handshake import Server, connect
 from ..teachers import cache_format
@@ -23,6 +25,7 @@ from ..teachers.local import LocalTeacher
 from ..teachers.served import ExactTeacher, TopKTeacher
 from ..types import Teacher
 from .launch import student_is_sharded
+from .option_checks import each_of
 from .options import TokenArguments
 from .refusals import refuse_to_overwrite_teacher
 
@@ -132,6 +135,7 @@ def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, stud
         refuse_to_overwrite_teacher(args.output_dir, source)
     if teacher.cache:
         manifest = open_manifest(teacher.cache, source if isinstance(source, str) else None, kwargs)
+        args.follow_data_rules(rules_in(manifest))
         teacher.served_context = manifest.get("served_context")
         described = str(teacher.cache / cache_format.DESCRIPTION)
         teacher.info = describe(described, {"trust_remote_code": args.trust_remote_code})
@@ -142,7 +146,9 @@ def look_up(teacher: TeacherPlan, args: TokenArguments, student: ModelInfo, stud
         info = teacher.info = describe(source, kwargs)
         refuse_to_overwrite_teacher(args.output_dir, info.name, info.config.name_or_path)
         if teacher.url:
-            client = Client(teacher.url.rstrip("/").removesuffix("/v1"), args.teacher_server_timeout, teacher.id)
+            servers = {urlsplit(str(url))[:2] for url in each_of(args.teacher_model_server_url)}
+            url = teacher.url.rstrip("/").removesuffix("/v1")
+            client = Client(url, args.teacher_server_timeout, teacher.id, is_only_server=len(servers) == 1)
             dtype = teachers_dtype(info.config, kwargs)
             teacher.server = connect(client, info.name, info.config, info.tokenizer, dtype, args.teachers_k)
             teacher.served_context = teacher.server.context

@@ -45,8 +45,7 @@ def settle_chat_template(student: ModelInfo, compatibility: Compatibility) -> No
         compatibility.new_end_of_turn = True
         compatibility.notes.append(
             f"Turns end with {tokenizer.decode([end])!r}, which is not one of the student's own stop tokens. A base "
-            "model may never learn to write it, unless you use forward KL (`beta: 0`) and train its head (with LoRA, "
-            "`lora_modules_to_save: [lm_head]`)."
+            "model learns to write it soonest with forward KL (`beta: 0`) or cross-entropy."
         )
 
 

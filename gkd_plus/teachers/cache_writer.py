@@ -17,6 +17,7 @@ from ..distributed import any_rank, gathered, machines_share, rank, together, wo
 from ..generation.sampling import Writer
 from ..generation.settings import Sampling, derived_seed
 from ..losses.targets import Projection
+from ..output import data_rules
 from ..tally import broken_teacher_error
 from ..types import FILLER, LOGITS, Row, Teacher
 from . import cache_format as disk
@@ -34,6 +35,7 @@ class CacheWriter:
     batch_size: int
     seed: int
     served_context: int | None = None  # It bounds a row with the teacher's own prompt, so training must know it.
+    rules: int = data_rules.CURRENT
 
     def write(self, splits: list[Split], info: ModelInfo, fingerprint: dict[str, str]) -> dict[str, Any]:
         """All ranks must call this. Returns the manifest."""
@@ -72,6 +74,7 @@ class CacheWriter:
 
     def _begin(self, splits: list[Split], info: ModelInfo, fingerprint: dict[str, str]) -> dict[str, Any]:
         manifest: dict[str, Any] = {"teacher": fingerprint, "sampling": {}, "shards": [], "finished": False}
+        manifest[data_rules.KEY] = self.rules
         with together():
             if (self.folder / disk.MANIFEST).exists():
                 manifest = disk.read_manifest(self.folder)

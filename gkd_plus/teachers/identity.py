@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._compat import HUB_KEYS, checkpoint_files
 from ..distributed import full_shape, full_tensor, is_sharded
+from ..private import without_secrets
 from . import adapters
 from .compatibility import ModelInfo
 from .hub import find_file
@@ -30,7 +31,7 @@ _NOT_THE_CONFIG |= {"pad_token_id", "bos_token_id", "eos_token_id"}
 def teacher_fingerprint(name: str, kwargs: dict[str, Any]) -> dict[str, str]:
     """What decides the teacher's outputs. It downloads no weights but an adapter's."""
     quantization = kwargs.get("quantization_config")
-    options = {key: value for key, value in kwargs.items() if key not in _NOT_THE_MODEL}
+    options = {key: value for key, value in without_secrets(kwargs).items() if key not in _NOT_THE_MODEL}
     fingerprint = {
         "name": name,
         "dtype": str(kwargs.get("dtype", "auto")),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,21 +15,21 @@ from ..data.prepare import Rows
 from ..distributed import together
 from ..models.projections import PREFIX, attach_projections, join_optimizer
 from ..models.replica import inference
-from ..runs.checkpoints import SafeCheckpoints
-from ..runs.guard import guarded
+from ..runs.publishing import Publishing
 from ..runs.record import loaded_teacher_settings
+from ..runs.stopping import Stopping
 from ..setup.launch import refuse_data_parallel, student_is_sharded
 from ..setup.option_checks import check_range, option
 from ..setup.options import DivergenceOptions, HiddenOptions, upgraded
 from ..setup.refusals import refuse_to_overwrite_teacher
-from ..tally import Tally
+from ..setup.safe_config import SafeConfig
 from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms
 
 Adaptor = Callable[[Any, Any], Mapping[str, Any]]
 
 
 @dataclass
-class AdaptorConfig(HiddenOptions, DivergenceOptions, TrainingArguments):
+class AdaptorConfig(HiddenOptions, DivergenceOptions, SafeConfig, TrainingArguments):
     """`TrainingArguments`, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = [*json_options(TrainingArguments), "hidden_layer_map", "attention_layer_map"]
@@ -91,7 +90,7 @@ def _call(model: nn.Module, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, list | tuple) else model(batch)
 
 
-class AdaptorTrainer(SafeCheckpoints, Trainer):
+class AdaptorTrainer(Publishing, Stopping, Trainer):
     """`Trainer` for any module. A dict batch is passed as `model(**batch)` and a tuple as `model(*batch)`.
 
     Args:
@@ -131,11 +130,7 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, **kwargs)
         self.adaptor, self.teacher_adaptor = adaptor, teacher_adaptor or adaptor
         self.teacher_model = None if teacher_model is None else teacher_model.to(args.device).eval()
-        self.batch_postprocessor, self.loss_is_scaled_for_ga, self._tally = (
-            batch_postprocessor,
-            False,
-            Tally(args.device),
-        )
+        self.batch_postprocessor, self.loss_is_scaled_for_ga = batch_postprocessor, False
         self.add_callback(_Checkpoints(checkpoint_callback))
         if train_dataset is not None:
             with together():
@@ -167,9 +162,6 @@ class AdaptorTrainer(SafeCheckpoints, Trainer):
             return None
         with torch.no_grad(), self.accelerator.autocast():
             return read_adaptor(self.teacher_adaptor(batch, _call(self.teacher_model, batch)))
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        return guarded(self, self._tally, partial(super().training_step, *args, **kwargs))
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Tensor | None = None

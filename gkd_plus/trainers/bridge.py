@@ -1,8 +1,8 @@
 """The one class that hands `Trainer`'s hooks to a `Step`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..data.collator import RowCollator, RowReader
 from ..data.lazy_batch import Batch, rows_of
 from ..data.loader import rank_loader
 from ..data.prepare import Rows, is_prepared
-from ..distributed import gather_rows, note, reshard, together, world_size
+from ..distributed import gather_rows, gathered, note, reshard, together, world_size
 from ..evaluation.loss import LossEvaluation
 from ..evaluation.sampler import EvaluationSampler
 from ..evaluation.samples import SampleEvaluation
@@ -32,15 +32,15 @@ from ..models.projections import join_optimizer
 from ..models.tying import without_peft
 from ..report.alignment import AlignmentWatch
 from ..report.collapse import CollapseWatch
-from ..report.stored import samples_path
-from ..runs.guard import guarded
 from ..runs.progress import use_progress_bar
 from ..runs.record import column_settings
-from ..runs.saving import Export, StudentSaving
-from ..servers.client import ServerError
-from ..setup.encoders import as_teacher_sees, prepared_rows, teachers_checks
+from ..runs.saving import StudentSaving
+from ..runs.stopping import Stopping
+from ..setup.encoders import as_teacher_sees, encoder_of, note_shared_prompts, prepared_rows, teachers_checks
 from ..setup.metric_checks import check_best_metric, check_own_metrics, check_rewards
+from ..setup.models import export_of
 from ..setup.parts import Parts, Schedule
+from ..setup.plan import Plan
 from ..setup.sampling import generation_kwargs
 from ..setup.teachers import teacher_settings
 from ..step import Step, Window
@@ -79,7 +79,7 @@ class _Evaluation:
     samples: SampleEvaluation | None
 
 
-class Bridge(StudentSaving):
+class Bridge(StudentSaving, Stopping):
     """`beta`, `lmbda`, `seq_kd` and `generation_config` are read at every step, so a callback may schedule them."""
 
     teacher_model: nn.Module | None = None
@@ -90,6 +90,7 @@ class Bridge(StudentSaving):
     tokens_trained_on: int = 0
 
     _parts: Parts | None = None
+    _given_rows: tuple[Rows, Rows] | None = None  # For a resume under other data rules.
     _window: tuple[Tensor, Window] | None = None  # The step's, beside the count of targets that `Trainer` was given.
     _evaluation: _Evaluation | None = None
 
@@ -115,7 +116,7 @@ class Bridge(StudentSaving):
     def _connect(self, parts: Parts) -> None:
         plan = parts.plan
         self._parts, self.teacher_model, self.beta = parts, parts.teacher_model, plan.args.beta
-        self.loss_is_scaled_for_ga = True
+        self.loss_is_scaled_for_ga, self._tally = True, parts.step.tally
         if plan.generation is not None:
             self.lmbda, self.seq_kd = plan.generation.lmbda if plan.has_teacher else 0.0, plan.generation.seq_kd
             self.temperature, self.generation_kwargs = plan.generation.temperature, generation_kwargs(plan)
@@ -124,7 +125,7 @@ class Bridge(StudentSaving):
             info.name for info in (plan.student, *(each.info for each in plan.teachers)) if info is not None
         ]
         join_optimizer(self.model, self.optimizer)
-        self._export = Export(plan.student.name, plan.teacher_name, [m.name for m in plan.metrics], plan.uses_cache)
+        self._export = export_of(plan)
         self._watches: list[CollapseWatch | AlignmentWatch] = [CollapseWatch(), AlignmentWatch()]
         self.add_callback(_AfterUpdate(parts.step))
         use_progress_bar(self, lambda: self.tokens_trained_on, self._export.metrics)
@@ -153,6 +154,23 @@ class Bridge(StudentSaving):
         self.distillation_parts.load(checkpoint)
 
     # Rows
+
+    def _encode(self, plan: Plan, train: Rows, held_out: Rows) -> tuple[RowCollator, Rows, Rows]:
+        self._given_rows = train, held_out
+        train, held_out = prepared_rows(plan, train, "train"), prepared_rows(plan, held_out, "eval")
+        return RowCollator(encoder_of(plan, training=False), plan.batches), train, held_out
+
+    def _follow_data_rules(self, rules: int) -> None:
+        before = self.args.data_rules
+        super()._follow_data_rules(rules)
+        if self.args.data_rules != before and self._given_rows is not None:
+            self._encode_again(*self._given_rows)
+
+    def _encode_again(self, train: Rows, held_out: Rows) -> None:
+        parts = self.distillation_parts
+        self.data_collator, self.train_dataset, self.eval_dataset = self._encode(parts.plan, train, held_out)
+        if parts.sampled is not None:
+            parts.sampled.sampling = replace(parts.sampling, max_length=self.data_collator.encoder.budget.total)
 
     def row_reader(self) -> RowReader:
         collator = self.data_collator
@@ -197,12 +215,10 @@ class Bridge(StudentSaving):
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         if not self._may_log_more():
             check_best_metric(self.distillation_parts.plan, self.eval_dataset)
+        note_shared_prompts(self.distillation_parts.plan, self.train_dataset, self.eval_dataset)
         # The filter reads every micro-batch's loss from the device, and the guard leaves it nothing to find.
         with shadowed(self.args, "logging_nan_inf_filter", False):
-            try:
-                return super().train(*args, **kwargs)
-            except ServerError as error:  # All ranks raise it together, and before an update.
-                raise ServerError(f"{error} {self._save_to_resume()}") from None
+            return super().train(*args, **kwargs)
 
     @_hook
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -221,7 +237,6 @@ class Bridge(StudentSaving):
     ) -> tuple[list[Batch], Tensor | None]:
         """Sampling happens here, so that the count of targets that normalises the loss is the real one."""
         parts = self.distillation_parts
-        self._mark_start_of_step()
         with together():  # A collator's mistake must end all ranks before any of them samples.
             batches = [self._rows(batch) for batch in islice(epoch_iterator, num_batches)]
             for rows in batches if self.lmbda or self.seq_kd else ():
@@ -247,19 +262,13 @@ class Bridge(StudentSaving):
         self.distillation_parts.log_samples(window)
 
     @_hook
-    def training_step(
-        self, model: nn.Module, inputs: Tensors, num_items_in_batch: Tensor | int | None = None
-    ) -> Tensor:
-        step, inherited = self.distillation_step, super().training_step
+    def _micro_batch(self, model: nn.Module, inputs: Tensors, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        step = self.distillation_step
         still = getattr(self.args, "disable_dropout", False) and self.distillation_parts.plan.generation is not None
         only_fillers = isinstance(inputs, Batch) and {row.source for row in inputs.rows} == {"filler"}
-
-        def timed() -> Tensor:
-            with step.stopwatch.timing("student"), no_dropout_in_config(self.model.config) if still else nullcontext():
-                loss = inherited(model, inputs, num_items_in_batch)
-            return loss.nan_to_num(0.0) if only_fillers else loss  # A subclass's mean over no targets is NaN.
-
-        return guarded(self, step.tally, timed)
+        with step.stopwatch.timing("student"), no_dropout_in_config(self.model.config) if still else nullcontext():
+            loss = super()._micro_batch(model, inputs, num_items_in_batch)
+        return loss.nan_to_num(0.0) if only_fillers else loss  # A subclass's mean over no targets is NaN.
 
     @_hook
     def compute_loss(
@@ -313,9 +322,27 @@ class Bridge(StudentSaving):
 
     # Evaluation
 
-    def _start_evaluation(self) -> _Evaluation:
+    def evaluation_sampler(self, batches: Iterable[Tensors]) -> EvaluationSampler | None:
+        """For those of an evaluation set. All ranks must call this."""
         parts = self.distillation_parts
-        sampler, generation = parts.evaluation_sampler(), parts.plan.generation
+        samples = parts.plan.options.eval_generate or getattr(self.args, "predict_with_generate", False)
+        with together():
+            rows = (row for batch in (batches if samples else ()) for row in self._rows(batch))
+            longest = max((len(row.last_answer) for row in rows), default=0)
+        return parts.evaluation_sampler(max(gathered([longest])))
+
+    def teachers_sample_metrics(self) -> dict[str, float]:
+        """Evaluates the teacher as if it were the student."""
+        sampler = self.evaluation_sampler(loader := self.get_eval_dataloader())
+        assert sampler is not None
+        samples = self.distillation_parts.sample_evaluation(sampler, "teacher")
+        for batch in loader:
+            samples.add([row for row in self._rows(batch) if row.source != "filler"])
+        return samples.finish("teacher", 0, self.run_folder if self.args.should_save else None)
+
+    def _start_evaluation(self, batches: Iterable[Tensors]) -> _Evaluation:
+        parts = self.distillation_parts
+        sampler, generation = self.evaluation_sampler(batches), parts.plan.generation
         samples = parts.sample_evaluation(sampler) if sampler and generation and generation.eval_generate else None
         return _Evaluation(sampler, parts.loss_evaluation(sampler), samples)
 
@@ -328,7 +355,7 @@ class Bridge(StudentSaving):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        evaluation = self._start_evaluation()
+        evaluation = self._start_evaluation(dataloader)
         try:
             # With `torch_compile`, `Trainer` would leave a student that has not been trained yet out of FSDP.
             with shadowed(self, "_evaluation", evaluation), shadowed(self.args, "torch_compile", False):
@@ -338,9 +365,7 @@ class Bridge(StudentSaving):
             reshard(self.model)
         means = evaluation.loss.finish()
         if evaluation.samples is not None:
-            folder = Path(self.args.output_dir) if self.args.should_save else None
-            if folder is not None and metric_key_prefix.startswith("eval"):
-                self._run_folder.before_writing(samples_path(folder, metric_key_prefix, self.state.global_step))
+            folder = self.run_folder if self.args.should_save else None
             measures = evaluation.samples.finish(metric_key_prefix, self.state.global_step, folder)
             means |= {f"sample_{name}": value for name, value in measures.items()}
         # Trainer's own is a mean of batch means. Ours is missing only if a subclass has replaced `prediction_step`.
@@ -353,7 +378,7 @@ class Bridge(StudentSaving):
     def prediction_step(
         self, model: nn.Module, inputs: Tensors, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        evaluation, rows = self._evaluation or self._start_evaluation(), self._rows(inputs)
+        evaluation, rows = self._evaluation or self._start_evaluation([inputs]), self._rows(inputs)
         real = [row for row in rows if row.source != "filler"]
         self.gather_function = partial(gather_rows, count=len(inputs["input_ids"]) if real else 0)
         with torch.no_grad(), self.compute_loss_context_manager(), shadowed(self, "_evaluation", evaluation):

@@ -10,18 +10,17 @@ from peft import PeftConfig
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
 from .._compat import BareDistillationTrainer, json_options, shadowed
-from ..data.collator import RowCollator
 from ..data.lengths import UNBOUNDED
 from ..data.prepare import Rows
 from ..distributed import gathered
-from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import check_choice, check_range, option, refuse_first
-from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, upgraded
+from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, GenerationOptions, TokenOptions, upgraded
 from ..setup.parts import Schedule, build_parts
 from ..setup.planning import make_plan
 from ..setup.refusals import refuse_for_vllm
 from ..setup.rollout_options import with_trainers_own
+from ..setup.safe_config import SafeConfig
 from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..step import Window
 from .bridge import Bridge
@@ -30,7 +29,7 @@ _RESHAPES_A_BATCH = ("num_return_sequences", "return_dict_in_generate")
 
 
 @dataclass
-class DistillationConfig(GenerationOptions, TokenOptions, trl.DistillationConfig):
+class DistillationConfig(GenerationOptions, TokenOptions, SafeConfig, trl.DistillationConfig):
     """TRL's `DistillationConfig`, with the same defaults and meaning, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = list(
@@ -41,7 +40,7 @@ class DistillationConfig(GenerationOptions, TokenOptions, trl.DistillationConfig
     temperature: float = option(1.0, "Of sampling and of the loss, which it does not scale. 0 samples greedily.")
     lmbda: float = option(1.0, "The share of micro-batches that train on the student's own samples.")
     disable_dropout: bool = option(False, "Turn the student's dropout off.")
-    max_length: int | None = option(None, "The most tokens in a row. Default: all that the models have room for.")
+    max_length: int | None = option(None, MAX_LENGTH)
     padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     loss_on: str = option(
         "all_turns", "Of the data set's own answers, if `lmbda` is below 1: `all_turns` or `last_turn`."
@@ -117,7 +116,7 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
             train_dataset = train_dataset.shuffle(seed=args.seed)
         plan = make_plan(args, model, teacher_model, processing_class, data=(train_dataset, eval_dataset))
         refuse_for_vllm(args, plan.student.config, peft_config)
-        data = prepared_rows(plan, train_dataset, "train"), prepared_rows(plan, eval_dataset, "eval")
+        collator, *data = self._encode(plan, train_dataset, eval_dataset)
         student = load_student(plan, model, quantization_config)
         # TRL sets the student up. It is given no teacher, tools or vLLM, which are the step's business.
         with shadowed(args, "use_vllm", False), shadowed(args, "model_init_kwargs", None):
@@ -127,7 +126,7 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
                 "peft_config": adapter_config(plan, student, peft_config),
             }
             super().__init__(student, None, args, *data, plan.processing_class, **parts)
-        self.data_collator = RowCollator(encoder_of(plan, training=False), plan.batches)
+        self.data_collator = collator
         self._connect(build_parts(plan, self.model, self.accelerator))
 
     def _schedule(self) -> Schedule:

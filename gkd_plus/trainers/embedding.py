@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig
 from torch import Tensor, nn
-from transformers import set_seed
+from transformers import PreTrainedTokenizerBase, set_seed
 
 try:
     from sentence_transformers import (
@@ -22,23 +21,23 @@ except ModuleNotFoundError as error:
     raise ImportError("Embedding models need sentence-transformers. Install gkd-plus's `embedding` extra.") from error
 
 from .._compat import json_options
-from ..data.pairs import PAIR_COLUMNS, prepare_pairs
-from ..data.prepare import Rows
+from ..data.pairs import PAIR_COLUMNS, note_long_texts, prepare_pairs
+from ..data.prepare import Rows, named_splits
 from ..distributed import together, world_size
-from ..runs.checkpoints import SafeCheckpoints
-from ..runs.guard import guarded
+from ..runs.publishing import Export, Publishing
 from ..runs.record import loaded_teacher_settings
+from ..runs.stopping import Stopping
 from ..setup.launch import refuse_data_parallel, student_is_sharded
 from ..setup.option_checks import check_choice, check_range, option
 from ..setup.options import DivergenceOptions, TeacherNameOptions, checked_columns, upgraded
-from ..setup.refusals import refuse_to_overwrite_teacher
-from ..tally import Tally
+from ..setup.refusals import refuse_to_overwrite_base, refuse_to_overwrite_teacher
+from ..setup.safe_config import SafeConfig
 from ..teachers.loading import loading_kwargs
 from ..terms.contrastive import DistilledContrastiveLoss
 
 
 @dataclass
-class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SentenceTransformerTrainingArguments):
+class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SafeConfig, SentenceTransformerTrainingArguments):
     """sentence-transformers' training arguments, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = [
@@ -118,7 +117,7 @@ class _PairCollator:
         return {"features": features, "texts": list(texts), "return_loss": True}
 
 
-class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
+class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
     """Trains on question/answer pairs with optional hard negatives, and optionally follows a teacher's similarities.
 
     `model` and `teacher_model` are names or paths of plain encoders or sentence-transformers models, or loaded
@@ -165,20 +164,24 @@ class EmbeddingTrainer(SafeCheckpoints, SentenceTransformerTrainer):
                 None if teacher is None else _load(teacher, args.teacher_model_init_kwargs, args).eval()
             )
         _shape_student(model, args)
+        if model.max_seq_length and isinstance(model.tokenizer, PreTrainedTokenizerBase):
+            for split, pairs in named_splits(train_dataset, eval_dataset):
+                note_long_texts(pairs, split, model.tokenizer, model.max_seq_length)
         if peft_config is not None:
+            refuse_to_overwrite_base(args.output_dir, names[0])
             model.add_adapter(peft_config)
         if evaluator is None and eval_dataset is not None:
             evaluator = retrieval_evaluator(eval_dataset, args.per_device_eval_batch_size)
         loss, collator = DistilledContrastiveLoss(model, args, self.teacher_model), _PairCollator(model.preprocess)
         super().__init__(model, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
-        self.loss_is_scaled_for_ga, self._tally = False, Tally(args.device)
-        self._read_from = names
+        self.loss_is_scaled_for_ga = False
+        self._read_from, self._export = names, Export(names[0], names[1] or None)
+
+    def add_model_card_callback(self, default_args_dict: dict[str, Any]) -> None:
+        """It would collect training rows for the model's card."""
 
     def _teacher_settings(self) -> dict[str, str]:
         return loaded_teacher_settings(self.teacher_model)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        return guarded(self, self._tally, partial(super().training_step, *args, **kwargs))
 
     def compute_loss(
         self,

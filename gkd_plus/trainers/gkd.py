@@ -8,28 +8,30 @@ from peft import PeftConfig
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
 from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options, shadowed
-from ..data.collator import RowCollator
 from ..data.prepare import Rows
 from ..hints import gold_hint
-from ..setup.encoders import encoder_of, prepared_rows
 from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import check_choice, option, refuse_unless_default
-from ..setup.options import AUTOMATIC, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
+from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
 from ..setup.parts import Schedule, build_parts
 from ..setup.planning import make_plan
 from ..setup.refusals import refuse_for_vllm
 from ..setup.rollout_options import with_trainers_own
+from ..setup.safe_config import UNSET, SafeConfig
 from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..types import WHOLE_LOGITS
 from .bridge import Bridge
 
 
 @dataclass
-class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, TrlGKDConfig):
-    """TRL's `GKDConfig`, with the same defaults and meaning, plus the options in `docs/options.md`."""
+class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, SafeConfig, TrlGKDConfig):
+    """TRL's `GKDConfig`, with the same meaning and no default length, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = list({*json_options(TrlGKDConfig), *TokenOptions.DICT_FIELDS, *GenerationOptions.DICT_OPTIONS})
 
+    FIRST_LENGTHS = {"max_length": 1024}
+
+    max_length: int | None = option(UNSET, MAX_LENGTH)
     padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     loss_on: str = option("all_turns", "`all_turns`, or `last_turn`, which is what TRL does.")
 
@@ -102,11 +104,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
                 "Tools and `align_tokenizers` need the turns, which a `data_collator` or `formatting_func` hides."
             )
         if data_collator is None:
-            train_dataset, eval_dataset = (
-                prepared_rows(plan, train_dataset, "train"),
-                prepared_rows(plan, eval_dataset, "eval"),
-            )
-            data_collator = RowCollator(encoder_of(plan, training=False), plan.batches)
+            data_collator, train_dataset, eval_dataset = self._encode(plan, train_dataset, eval_dataset)
         model = load_student(plan, model, quantization_config)
 
         # TRL's GKDTrainer.__init__ refuses heads of different widths and loads the whole teacher, so it is skipped.

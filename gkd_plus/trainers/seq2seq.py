@@ -13,18 +13,17 @@ from transformers.utils import ModelOutput
 
 from .._compat import json_options, shadowed
 from ..data.batches import Tensors
-from ..data.collator import RowCollator
 from ..data.padding import pad
 from ..data.prepare import Rows
 from ..distributed import is_sharded, reshard
 from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
-from ..setup.encoders import encoder_of, prepared_rows
-from ..setup.models import load_student
+from ..setup.models import adapter_config, load_student
 from ..setup.option_checks import check_range, option
 from ..setup.options import GenerationOptions, TokenOptions, upgraded
 from ..setup.parts import build_parts
 from ..setup.planning import make_plan
+from ..setup.safe_config import UNSET, SafeConfig
 from ..setup.teacher_plan import ModelSource, TeacherSource
 from .bridge import Bridge
 
@@ -32,7 +31,7 @@ _Ids = np.ndarray | Tensor | list["_Ids"] | None
 
 
 @dataclass
-class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, Seq2SeqTrainingArguments):
+class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, SafeConfig, Seq2SeqTrainingArguments):
     """`Seq2SeqTrainingArguments`, plus the options in `docs/options.md`."""
 
     _VALID_DICT_FIELDS = [
@@ -43,8 +42,10 @@ class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, Seq2SeqTrainingArguments
         "encoder_hidden_layer_map",
     ]
 
-    max_prompt_length: int | None = option(512, "The most tokens in a source.")
-    max_target_length: int | None = option(256, "The most tokens in a target from the data set.")
+    FIRST_LENGTHS = {"max_prompt_length": 512, "max_target_length": 256}
+
+    max_prompt_length: int | None = option(UNSET, "Cut a source to so many tokens. Default: nothing is cut.")
+    max_target_length: int | None = option(UNSET, "Cut a target of the data set likewise.")
     encoder_hidden_layer_map: dict[str, int] | str | None = option(None, "`hidden_layer_map` for the encoder.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to the student's `from_pretrained`.")
     trust_remote_code: bool = option(False, "Allow models that bring their own code.")
@@ -84,12 +85,9 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         tokenizer = getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
         plan = make_plan(args, model, teacher_model, tokenizer, seq2seq=True)
         if data_collator is None:
-            train_dataset, eval_dataset = (
-                prepared_rows(plan, train_dataset, "train"),
-                prepared_rows(plan, eval_dataset, "eval"),
-            )
-            data_collator = RowCollator(encoder_of(plan, training=False), plan.batches)
+            data_collator, train_dataset, eval_dataset = self._encode(plan, train_dataset, eval_dataset)
         student = load_student(plan, model)
+        peft_config = adapter_config(plan, student, peft_config)
         if peft_config is not None:  # ZeRO-3 needs the adapter in the base model's dtype.
             student = get_peft_model(student, peft_config, autocast_adapter_dtype=not is_sharded(student))
         super().__init__(student, args, data_collator, train_dataset, eval_dataset, plan.processing_class, **kwargs)
@@ -110,12 +108,12 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         batch = self._prepare_inputs(batches.padded(self._rows(inputs)))
         if not self.args.predict_with_generate:
             return super()._predictions(model, batch)
-        sampler = (self._evaluation or self._start_evaluation()).sampler
+        sampler = (self._evaluation or self._start_evaluation([inputs])).sampler
         assert sampler is not None
         student = sampler.frozen.model
         options = {key: value for key, value in getattr(self, "_gen_kwargs", {}).items() if value is not None}
         if not ({"max_length", "max_new_tokens"} & set(options) or self.args.generation_config):
-            options["max_new_tokens"] = sampling.config.max_new_tokens
+            options["max_new_tokens"] = sampler.sampling.config.max_new_tokens
         with self.accelerator.autocast():
             source = {key: batch[key] for key in ("input_ids", "attention_mask")} | cache_for_generate(student)
             sequences = student.generate(**source, **options | {"use_cache": True, "synced_gpus": is_sharded(student)})

@@ -1,41 +1,38 @@
 """TRL's supervised fine-tuning, with an optional teacher."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import signature
-from pathlib import Path
 from typing import Any
 
 import trl
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .._compat import around_trl_init, json_options, shadowed
-from ..data.collator import RowCollator
 from ..data.prepare import Rows, check_vocabulary, named_splits
-from ..data.trl_pipeline import prepared_for_sft
-from ..data.trl_rows import to_trl_format
-from ..setup.encoders import encoder_of, prepared_rows
-from ..setup.models import adapter_config, load_student
+from ..setup.models import adapter_config, export_of, load_student, ready_student
 from ..setup.option_checks import option, refuse_unless_default
-from ..setup.options import AUTOMATIC, PADDING_FREE, TokenOptions, checked_columns, upgraded
+from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, TokenOptions, upgraded
 from ..setup.parts import build_parts
 from ..setup.plan import Plan
 from ..setup.planning import make_plan
+from ..setup.safe_config import UNSET, SafeConfig
+from ..setup.sft_data import is_left_to_trl, sft_rows, sft_splits
 from ..setup.teacher_plan import ModelSource, TeacherSource, listed_teachers
 from ..setup.teacher_refusals import refuse_by_options
-from ..setup.vision import any_images
 from ..setup.vision_options import VisionOptions
-from ..teachers.compatibility import describe
-from ..teachers.loading import loading_kwargs
 from .bridge import Bridge
 
 
 @dataclass
-class SFTConfig(TokenOptions, trl.SFTConfig):
+class SFTConfig(TokenOptions, SafeConfig, trl.SFTConfig):
     """TRL's `SFTConfig`, plus the options in `docs/options.md`. The weights apply only with a teacher."""
 
     _VALID_DICT_FIELDS = json_options(trl.SFTConfig) + TokenOptions.DICT_FIELDS
+    FIRST_LENGTHS = {"max_length": 1024}
 
+    max_length: int | None = option(UNSET, f"{MAX_LENGTH} With `packing` it is a block's length.")
     padding_free: bool = option(AUTOMATIC, PADDING_FREE)
     ce_weight: float = option(1.0, "Weight of cross-entropy.")
 
@@ -49,18 +46,25 @@ def _refuse_another_loss(args: SFTConfig, has_own_function: object) -> None:
         raise ValueError("With a teacher the loss is set by its weights. Drop `loss_type` and `compute_loss_func`.")
 
 
-def _encodes_images(args: SFTConfig, model: ModelSource, teacher: TeacherSource | None, *data: Rows) -> bool:
-    """Without a teacher, the image columns that TRL itself reads are left to it."""
-    if not listed_teachers(args, teacher) and {"image", "images"} & set(next(iter(data[0] or ()), ())):
-        return False
-    if not isinstance(model, str | Path):
-        return hasattr(model.config, "vision_config") and any_images(data, args.dataset_columns)
-    student = describe(str(model), loading_kwargs(args.model_init_kwargs, args.trust_remote_code))
-    return student.takes_images and any_images(data, args.dataset_columns)
+def _refuse_options_of_a_step(args: SFTConfig) -> None:
+    refuse_by_options(args, [], seq2seq=False)
+    names = *VisionOptions.__annotations__, "micro_batch_tokens"
+    refuse_unless_default(args, "a teacher, or a file of rows with images", *names)
+
+
+def _ready_for_images(args: SFTConfig, has_own_loss: object) -> None:
+    """Two processors can agree only on the answers, so these rows are collated as GKD's are."""
+    _refuse_another_loss(args, has_own_loss)
+    if args.completion_only_loss is False:
+        raise ValueError("With images only the answers get a loss. Leave out `completion_only_loss`.")
+    args.remove_unused_columns = False
+    args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
 
 
 class SFTTrainer(Bridge, trl.SFTTrainer):
-    """`trl.SFTTrainer`, with its arguments and data pipeline, plus `teacher_model`. Without one it is TRL's."""
+    """`trl.SFTTrainer`, with its arguments, plus `teacher_model`. Without one it trains with TRL's own step."""
+
+    _plan: Plan | None = None  # None if nothing is ours to encode or to distil.
 
     def __init__(
         self,
@@ -74,59 +78,43 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         teacher_model: TeacherSource | None = None,
         **trl_kwargs: Any,
     ) -> None:
-        args = upgraded(args, SFTConfig)
-        if data_collator is None and _encodes_images(args, model, teacher_model, train_dataset, eval_dataset):
-            named = dict(zip(list(signature(trl.SFTTrainer).parameters)[6:], trl_args, strict=False)) | trl_kwargs
-            self._init_with_images(model, args, teacher_model, (train_dataset, eval_dataset), processing_class, named)
+        args, data = upgraded(args, SFTConfig), [train_dataset, eval_dataset]
+        trl_kwargs |= dict(zip(list(signature(trl.SFTTrainer).parameters)[6:], trl_args, strict=False))
+        has_teacher, left_to_trl = bool(listed_teachers(args, teacher_model)), is_left_to_trl(args, train_dataset)
+        if has_teacher:
+            _refuse_another_loss(args, trl_kwargs.get("compute_loss_func"))
+        elif left_to_trl:
+            _refuse_options_of_a_step(args)
+            super().__init__(model, args, data_collator, *data, processing_class, **trl_kwargs)
             return
-        if not (args.dataset_kwargs or {}).get("skip_prepare_dataset") and not trl_kwargs.get("formatting_func"):
-            # Not in `_prepare_dataset`, because TRL picks its masks from the first training row before that.
-            train_dataset = to_trl_format(
-                train_dataset, "train", checked_columns(args.dataset_columns), args.dataset_text_field
-            )
-        data = data_collator, train_dataset, eval_dataset
-        if not listed_teachers(args, teacher_model):
-            refuse_by_options(args, [], seq2seq=False)
-            needs_a_step = *VisionOptions.__annotations__, "micro_batch_tokens"
-            refuse_unless_default(args, "a teacher, or a file of rows with images", *needs_a_step)
-            super().__init__(model, args, *data, processing_class, *trl_args, **trl_kwargs)
-            return
-        _refuse_another_loss(args, trl_kwargs.get("compute_loss_func") or any(trl_args[:1]))
-        plan = make_plan(args, model, teacher_model, processing_class)
-        model = load_student(plan, model, trl_kwargs.pop("quantization_config", None))
-        with around_trl_init(model, args):
-            super().__init__(model, args, *data, plan.processing_class, *trl_args, **trl_kwargs)
-        compatibility = plan.compatibility
-        for name, dataset in named_splits(self.train_dataset, self.eval_dataset):
-            check_vocabulary(dataset, name, plan.student.tokenizer, compatibility.vocab, compatibility.student_only)
-        self._connect_step(plan)
-
-    def _init_with_images(
-        self,
-        model: ModelSource,
-        args: SFTConfig,
-        teacher: TeacherSource | None,
-        data: tuple[Rows, Rows],
-        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None,
-        trl_kwargs: dict[str, Any],
-    ) -> None:
-        """Two processors can agree only on the answers, so these rows go through our encoder and not through TRL's."""
-        _refuse_another_loss(args, trl_kwargs.get("compute_loss_func"))
-        if args.completion_only_loss is False:
-            raise ValueError("With images only the answers get a loss. Leave out `completion_only_loss`.")
-        args.remove_unused_columns = False
-        args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
-        plan = make_plan(args, model, teacher, processing_class, needs_teacher=False, data=data)
-        plan.formatting_func = trl_kwargs.get("formatting_func")
-        collator = RowCollator(encoder_of(plan, training=False), plan.batches)
-        splits = prepared_rows(plan, data[0], "train"), prepared_rows(plan, data[1], "eval")
+        ours = data if data_collator is None else ()
+        plan = self._plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=False, data=ours)
+        plan.formatting_func, has_step = trl_kwargs.get("formatting_func"), has_teacher or bool(plan.student.eyes)
+        if plan.student.eyes is not None:
+            _ready_for_images(args, trl_kwargs.get("compute_loss_func"))
+            data_collator, *data = self._encode(plan, *data)
+        elif not has_step:
+            _refuse_options_of_a_step(args)
+        self._given_rows = train_dataset, eval_dataset
         student = load_student(plan, model, trl_kwargs.pop("quantization_config", None))
         trl_kwargs["peft_config"] = adapter_config(plan, student, trl_kwargs.get("peft_config"))
-        with around_trl_init(student, args), shadowed(args, "assistant_only_loss", False):
-            super().__init__(student, args, collator, *splits, plan.processing_class, **trl_kwargs)
-        self._connect_step(plan)
+        with (
+            around_trl_init(student, args) if has_step else shadowed(args, "model_init_kwargs", None),
+            shadowed(plan, "args", copy.copy(args)),
+            # Our encoder makes the masks. TRL would refuse a format or a template that it could not make them for.
+            shadowed(args, "assistant_only_loss", False),
+        ):
+            super().__init__(student, args, data_collator, *data, plan.processing_class, **trl_kwargs)
+        if has_step:
+            self._connect_step(plan)
+        else:
+            self._export, self._read_from = export_of(plan), [plan.student.name]
+            ready_student(plan, self.model)
 
     def _connect_step(self, plan: Plan) -> None:
+        compatibility = plan.compatibility
+        for name, dataset in named_splits(self.train_dataset, self.eval_dataset) if not plan.student.eyes else ():
+            check_vocabulary(dataset, name, plan.student.tokenizer, compatibility.vocab, compatibility.student_only)
         router_weight = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
         self._connect(build_parts(plan, self.model, self.accelerator, router_weight, logs_accuracy=True))
 
@@ -139,22 +127,16 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         formatting_func: Callable[[dict], str] | None,
         dataset_name: str,
     ) -> Rows:
-        inherited = super()._prepare_dataset
+        if self._plan is None:
+            return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        return sft_rows(self._plan, dataset, dataset_name, packing)
 
-        def trls(rows: Rows, packs: bool) -> Rows:
-            function = None if "input_ids" in next(iter(rows), {}) and rows is not dataset else formatting_func
-            return inherited(rows, processing_class, args, packs, function, dataset_name)
-
-        if isinstance(processing_class, ProcessorMixin):  # It renders the turns its own way.
-            if formatting_func is None and dataset_name != "train":
-                dataset = to_trl_format(
-                    dataset, dataset_name, checked_columns(args.dataset_columns), args.dataset_text_field
-                )
-            return trls(dataset, packing)
-        formatted = formatting_func is not None
-        return prepared_for_sft(
-            dataset, dataset_name, processing_class, self.chat_template, args, packing, trls, formatted
-        )
+    def _encode_again(self, train: Rows, held_out: Rows) -> None:
+        assert self._plan is not None
+        if self._plan.student.eyes is not None:
+            return super()._encode_again(train, held_out)
+        if not self._skip_prepare_dataset:
+            self.train_dataset, self.eval_dataset = sft_splits(self._plan, train, held_out)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self.has_step and "train_runtime" not in logs:  # TRL's running count.

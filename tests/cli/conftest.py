@@ -7,6 +7,8 @@ from tests import tiny
 @pytest.fixture
 def flags(zoo, tmp_path):
     Dataset.from_list([{"question": q, "answer": a} for q, a in tiny.pairs(8)]).to_json(tmp_path / "rows.jsonl")
+    others = [{"question": f"{q} too", "answer": f"{a} too"} for q, a in tiny.pairs(8, seed=1)]
+    Dataset.from_list(others).to_json(tmp_path / "held_out.jsonl")
 
     def make(student="student", teacher="teacher", **options):
         recipe = {"model_name_or_path": zoo / student, "teacher_model_name_or_path": teacher and zoo / teacher}

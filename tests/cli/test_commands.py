@@ -135,7 +135,7 @@ def test_shrink_then_seq2seq(zoo, tmp_path, flags, capsys):
     options = flags(
         tmp_path / "small",
         "t5_teacher",
-        eval_dataset_name=tmp_path / "rows.jsonl",
+        eval_dataset_name=tmp_path / "held_out.jsonl",
         dataset_columns=columns,
         max_new_tokens=4,
     )
@@ -149,11 +149,11 @@ def test_sft_and_embedding_recipes(zoo, tmp_path, flags, capsys):
     fp32 = {"bf16": False, "dtype": "float32", "teacher_model_init_kwargs": '{"dtype": "float32"}'}
     run(["sft", *recipe("sft"), *flags(max_length=96, save_steps=1, lora_dropout=0, **fp32, **PLAIN_SGD)])
     batch = tiny.tokenizer().apply_chat_template(list(tiny.chats(8)["messages"]), padding=True, return_tensors="pt")
-    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    batch["labels"] = AlignmentCollator(tiny.tokenizer())(list(tiny.chats(8)))["labels"]
     loss = {"divergence": "forward_kl", "ce_weight": 0.5, "distill_weight": 0.5}
     assert_first_step_is_plain_autograds(zoo, tmp_path / "out", 1e-4, batch, **loss)
     options = {
-        "eval_dataset_name": tmp_path / "rows.jsonl",
+        "eval_dataset_name": tmp_path / "held_out.jsonl",
         "output_dir": tmp_path / "embedder",
         "dataset_columns": "{}",
     }

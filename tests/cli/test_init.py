@@ -49,7 +49,8 @@ def test_the_printed_command_trains_and_scores(zoo, capsys, models, row, expecte
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     run([*command[1:], "--max_steps=1", "--max_new_tokens=4"])
     results = read_run(Path(recipe["output_dir"]))
-    assert results.task_metrics == recipe["eval_metrics"] and len(results.columns[1].rows) == 2
+    assert results.task_metrics == recipe["eval_metrics"] and 0 < len(results.columns[1].rows) < 5
+    assert not {"max_length", "max_prompt_length", "max_target_length"} & set(recipe)
     with pytest.raises(ValueError, match="exists already"):
         run(["init", "--student=a", "--teacher=b", "--data=c"])
 

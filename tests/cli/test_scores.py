@@ -1,6 +1,7 @@
 """From a recipe to the scores of its student."""
 
 import json
+import shutil
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -18,7 +19,12 @@ def letters(completions, question):
 @pytest.fixture
 def scored(flags, tmp_path):
     (tmp_path / "mine.py").write_text(OWN_METRIC)
-    shared = {"eval_dataset_name": tmp_path / "rows.jsonl", "max_eval_samples": 5, "max_new_tokens": 4, "bf16": False}
+    shared = {
+        "eval_dataset_name": tmp_path / "held_out.jsonl",
+        "max_eval_samples": 5,
+        "max_new_tokens": 4,
+        "bf16": False,
+    }
     shared |= {"eval_metrics": f"{tmp_path / 'mine.py'}:letters", "use_peft": True, "learning_rate": 0.05}
     return lambda **options: flags(**shared | options)
 
@@ -35,7 +41,7 @@ def test_a_run_ends_with_scores_and_an_export_that_names_them(zoo, tmp_path, sco
     assert roles(tmp_path / "out") == ["base", "student", "teacher"]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out/merged").config.use_cache
     card = (tmp_path / "out/merged/README.md").read_text().replace("\\", "")
-    assert f"{zoo / 'student'}, distilled from {zoo / 'teacher'}" in card
+    assert "student, distilled from teacher" in card and str(zoo) not in card
     assert f"| {read_run(tmp_path / 'out').score('teacher', 'letters')} |" in card
 
 
@@ -97,7 +103,11 @@ def test_another_students_samples_do_not_replace_the_runs(zoo, tmp_path, scored,
     run(["eval", "--student", str(zoo / "tied"), *scored()])
     assert read_run(tmp_path / "out") == own and str(zoo / "tied") in capsys.readouterr().out
     other = read_run(tmp_path / "out/other_students/tied").score("student", "letters")
-    assert json.loads((tmp_path / "out/eval.json").read_text())["student"]["letters"] == other.mean
+    for folder, score in (("out", own.score("student", "letters")), ("out/other_students/tied", other)):
+        assert json.loads((tmp_path / folder / "eval.json").read_text())["student"]["letters"] == score.mean
+    run(["eval", "--student", str(shutil.copytree(zoo / "student", tmp_path / "tied")), *scored()])
+    assert read_run(tmp_path / "out/other_students/tied").score("student", "letters") == other
+    assert (tmp_path / "out/other_students/tied-2/eval.json").exists()
 
 
 def test_a_resume_sets_aside_what_eval_measured(tmp_path, scored):
@@ -116,7 +126,8 @@ def test_a_recipe_for_another_job_gets_a_hint(flags):
 def test_eval_compares_a_student_that_taught_itself_with_its_base(tmp_path, flags):
     rows = [{"question": "cat", "answer": "dog", "teacher_id": "me"}] * 4
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    options = {"teacher": None, "eval_dataset_name": tmp_path / "rows.jsonl", "max_new_tokens": 4, "bf16": False}
+    (tmp_path / "held_out.jsonl").write_text(json.dumps(rows[0] | {"question": "bird"}))
+    options = {"teacher": None, "eval_dataset_name": tmp_path / "held_out.jsonl", "max_new_tokens": 4, "bf16": False}
     options |= {"teacher_system_prompt": "the river", "learning_rate": 0.01}
     run(["gkd", *flags(teacher_model_kind="ema", **options)])
     found = []

@@ -198,7 +198,7 @@ def test_files_as_people_save_them(tmp_path, name, streaming):
         ("a.jsonl", "\n\n", "no rows"),
         ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells"),
         ("a.csv", CSV + '"a,b\n', "line 5.*quote"),
-        ("a.csv", "My data\nin,out\na,b", "title"),
+        ("a.csv", "My data\nof March\nin,out\na,b", "title"),
         ("a.csv", "question,Question\na,b", "repeats"),
         ("a.csv", CSV.encode("cp1252"), "UTF-8"),
         ("a.xlsx", "", "Save the data as"),

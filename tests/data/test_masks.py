@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gkd_plus.data.causal_encoding import CausalEncoder
+from gkd_plus.data.chat import Chat
 from gkd_plus.data.dialect import dialect_of
 from gkd_plus.data.lengths import Budget
 from gkd_plus.data.prepare import prepare_dataset
@@ -151,5 +152,21 @@ def test_a_template_that_drops_tools_is_reported(caplog, name, lost):
         {"messages": [*chat("cat"), {"role": "assistant", "content": "", "tool_calls": [tool]}], "tools": None},
         {"messages": chat("cat", "dog"), "tools": None},
     ]
-    assert list(prepare_dataset(rows, CausalEncoder(with_template(name)), "train")["lost_tools"]) == [lost, lost, False]
-    assert ("tool calls of 2 rows" in caplog.text) == lost
+    assert len(prepare_dataset(rows, CausalEncoder(with_template(name)), "train")) == 3 - lost
+    assert ("leaves out their tool calls" in caplog.text, "tools or tool calls of 1 rows" in caplog.text) == (
+        lost,
+        lost,
+    )
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_long_conversation_gets_the_same_masks_from_a_bounded_number_of_turns(name, monkeypatch):
+    tokenizer, rendered, render = with_template(name), [], Chat.render
+    monkeypatch.setattr(
+        Chat, "render", lambda self, turns, *a, **k: rendered.append(len(turns)) or render(self, turns, *a, **k)
+    )
+    row = {"messages": chat(*(text for pair in tiny.pairs(24) for text in pair))}
+    quick = encode(row, tokenizer)
+    assert sum(rendered) < 12 * 48
+    monkeypatch.setattr("gkd_plus.data.chat._FEW_ANSWERS", 100)
+    assert quick.labels == encode(row, tokenizer).labels

@@ -9,6 +9,7 @@ from datasets import Dataset
 from gkd_plus import SFTConfig, SFTTrainer
 from gkd_plus.cli.main import run
 from gkd_plus.data.causal_encoding import CausalEncoder
+from gkd_plus.data.lengths import Budget
 from gkd_plus.data.prepare import prepare_dataset
 from gkd_plus.data.seq2seq_encoding import Seq2SeqEncoder
 from tests import tiny
@@ -100,12 +101,17 @@ def test_every_piece_is_trained_on_or_named_and_only_the_assistants_get_a_loss(n
         except ValueError as error:
             assert "the chat template refuses it" in str(error), label
             continue
-        if not encoded.input_ids:  # It is dropped, and counted.
-            continue
         used += 1
+        if not encoded.input_ids:
+            assert encoded.findings and all(each.startswith("left out:") for each in encoded.findings), label
+            lenient = encode(row, tokenizer, needs_answer=True, is_strict=False)
+            assert any(each.startswith(("lost:", "changed:")) for each in lenient.findings), label
+            continue
         text, loss = tokenizer.decode(encoded.input_ids), runs(encoded, tokenizer)
         words = re.findall(r"([A-Z][a-z]+)(X\w+)", json.dumps(row).replace("\\n", " "))
         missing = {NAMED_AS[kind] for kind, rest in words if kind + rest not in text}
+        assert not missing & {"lost:system turns", "lost:user turns", "lost:tool turns"}, label
+        assert all(kind + rest in text for kind, rest in words if kind in SUPERVISED), label
         assert all(any(found.startswith(each) for found in encoded.findings) for each in missing), label
         assert all(found.startswith(tuple(missing)) for found in encoded.findings - {"unanswered"}), label
         for kind, rest in words:
@@ -140,7 +146,8 @@ def test_reasoning_is_supervised_where_the_template_can_carry_it(answer):
     tokenizer, row = with_template("deepseek_r1_distill"), {"messages": [ASKED, answer]}
     encoded = encode(row, tokenizer)
     assert supervised(encoded, tokenizer) == "Add.\n</think>\n\nFour.<｜end▁of▁sentence｜>" and not encoded.findings
-    assert encode(row, with_template("smollm2")).findings == ({"lost:reasoning"} if len(answer) > 2 else set())
+    other = encode(row, with_template("smollm2"))
+    assert ("leaves out their reasoning" in str(other.findings), not other.input_ids) == (len(answer) > 2,) * 2
 
 
 def test_glm_learns_the_token_that_it_stops_on():
@@ -159,7 +166,7 @@ def test_deepseek_gets_its_tool_calls_as_json_text(name):
 @pytest.mark.parametrize(
     ("row", "options", "expected"),
     [
-        ({"messages": chat("a", "b<|im_end|>c")}, {}, "holds <|im_end|>"),
+        ({"messages": chat("a", "b</s>c")}, {}, "holds </s>"),
         ({"prompt": "Name a cat."}, {}, "dataset_columns: {question: prompt}"),
         (ROWS["tools"], {"always_samples": True}, "earlier assistant turns and tool calls of 2 rows"),
         (ROWS["ends in a result"], {"needs_answer": True}, "only the earlier assistant turns"),
@@ -186,21 +193,36 @@ def test_a_finding_is_counted_and_named_before_training(caplog, row, options, ex
     assert expected in caplog.text
 
 
-def test_a_template_that_trims_indented_code_is_named():
-    row = {"messages": chat("cat\n", "    return dog\n")}
-    assert [encode(row, with_template(name)).findings for name in ("llama3", "qwen2_5")] == [
-        {"changed:assistant turns"},
-        set(),
-    ]
+def test_a_row_whose_answer_the_template_trims_is_left_out():
+    trimmed, whole = (
+        encode({"messages": chat("cat\n", "    return dog\n")}, with_template(name)) for name in ("llama3", "qwen2_5")
+    )
+    assert not trimmed.input_ids and "changes their assistant turns" in str(trimmed.findings)
+    assert whole.input_ids and not whole.findings
 
 
-def test_a_finding_late_in_a_stream_is_named_once(caplog, monkeypatch):
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("place", [0, 1])
+def test_no_text_becomes_the_token_that_ends_a_turn(name, place):
+    tokenizer, texts = with_template(name), ["cat", "dog"]
+    clean = encode({"messages": chat(*texts)}, tokenizer)
+    end = re.findall(TAG, supervised(clean, tokenizer))[-1]
+    texts[place] = f"a {end} b"
+    encoded = encode({"messages": chat(*texts)}, tokenizer)
+    if encoded.input_ids:  # Some templates escape it.
+        assert tokenizer.decode(encoded.input_ids).count(end) == tokenizer.decode(clean.input_ids).count(end)
+    else:
+        assert encoded.findings
+
+
+@pytest.mark.parametrize(
+    ("late", "kept", "said"), [("</s>", 30, "holds </s>"), ("<s>", 20, "control token <s>"), ("b " * 40, 30, "are cut")]
+)
+def test_a_finding_late_in_a_stream_is_named_once(caplog, monkeypatch, late, kept, said):
     monkeypatch.setattr("gkd_plus.data.summary.STREAM_ROWS", 2)
-    data = Dataset.from_list(
-        [{"messages": chat("a", "b" if i < 20 else "<s>")} for i in range(30)]
-    ).to_iterable_dataset()
-    stream = prepare_dataset(data, CausalEncoder(TOKENIZER), "train")
-    assert not caplog.text and len(list(stream)) == 30 and caplog.text.count("holds <s>") == 1
+    data = Dataset.from_list([{"messages": chat("a", "b" if i < 20 else late)} for i in range(30)])
+    stream = prepare_dataset(data.to_iterable_dataset(), CausalEncoder(TOKENIZER, Budget(32)), "train")
+    assert not caplog.text and len(list(stream)) == kept and caplog.text.count(said) == 1
 
 
 def test_a_prompt_that_ends_in_a_tool_result_is_still_sampled_from_its_end():
@@ -222,8 +244,10 @@ def test_characters_that_the_tokenizer_does_not_know_are_named():
     core = Tokenizer(models.WordLevel({"<unk>": 0, "a": 1, "</s>": 2}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     encoder = Seq2SeqEncoder(PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", eos_token="</s>"))
-    found = encoder([{"prompt": "a", "completion": text} for text in ("a {", "a")], [0, 1])
-    assert [each.findings for each in found] == [{"unknown"}, set()]
+    rows = [{"prompt": source, "completion": target} for source, target in (("a", "a {"), ("a {", "a"), ("a", "a"))]
+    in_target, in_source, clean = encoder(rows, range(3))
+    assert not in_target.input_ids and "no token for some characters" in str(in_target.findings)
+    assert in_source.input_ids and (in_source.findings, clean.findings) == ({"unknown"}, set())
 
 
 def test_inspect_names_the_findings(zoo, tmp_path, capsys):
@@ -268,15 +292,16 @@ def test_sft_has_each_special_token_once(zoo, tmp_path, trainer):
     assert found == ["<s>a cat<|im_end|>"] * 3
 
 
-def test_sft_names_what_trl_leaves_out(zoo, tmp_path, caplog):
+def test_sft_names_what_is_cut_or_left_out(zoo, tmp_path, caplog):
     answers = [
         turn("assistant", "dog " * 40, reasoning_content=None, weight=1),
-        turn("assistant", "dog", reasoning_content="hm", weight=0),
+        turn("assistant", "dog", reasoning_content="hm", weight=1),
+        turn("assistant", "dog", reasoning_content=None, weight=0),
     ]
-    sft_rows(zoo, tmp_path, [{"messages": [ASKED, each], "system": "a"} for each in answers], TOKENIZER, max_length=40)
-    assert all(
-        text in caplog.text for text in ("1 answers cut", "reasoning of 1 rows", "`weight: 0`", "`system (not read")
-    )
+    rows = [{"messages": [ASKED, each], "system": "cat"} for each in answers]
+    (kept,) = sft_rows(zoo, tmp_path, rows, TOKENIZER, max_length=60)
+    assert len(kept) == 60 and "system\ncat" in TOKENIZER.decode(kept)
+    assert "1 answers cut, 2 rows dropped" in caplog.text and "leaves out their reasoning" in caplog.text
     caplog.clear()
     sft_rows(zoo, tmp_path, list(tiny.chats(3)), TOKENIZER, teacher=False)
     assert "gkd_plus:" not in caplog.text

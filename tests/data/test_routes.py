@@ -1,11 +1,11 @@
 """A file gives the same rows however it is reached."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
 import lzma
-from unittest.mock import patch
 
 import pytest
 from datasets import Dataset
@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import DatasetMixtureConfig
 
-from gkd_plus.data import json_text
 from gkd_plus.data.causal_encoding import CausalEncoder
+from gkd_plus.data.csv_rows import csv_rows
 from gkd_plus.data.encoding import Encoder
 from gkd_plus.data.formats import cells_of, read_example
 from gkd_plus.data.json_rows import json_rows
@@ -108,13 +108,12 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(VALUES, min_size=1, max_size=4), st.sampled_from([None, 1]), st.integers(1, 9), st.booleans())
-def test_json_is_read_alike_in_chunks_of_any_size(values, indent, chunk, wrapped):
+@given(st.lists(VALUES, min_size=1, max_size=4), st.sampled_from([None, 1]), st.booleans())
+def test_json_is_read_alike_however_it_is_laid_out(values, indent, wrapped):
     rows = [{"id": number, "value": value} for number, value in enumerate(values)]
     text = json.dumps({"size": 1234.5e-9, "rows": rows}, indent=indent)
     text = text if wrapped else "\n".join(json.dumps(row, indent=indent) for row in rows)
-    with patch.object(json_text, "_CHUNK", chunk):
-        assert [json.loads(row) for _, row in json_rows(io.StringIO(text), "a", "rows" if wrapped else None)] == rows
+    assert [json.loads(row) for _, row in json_rows(io.StringIO(text), "a", "rows" if wrapped else None)] == rows
 
 
 @pytest.mark.parametrize(
@@ -135,12 +134,46 @@ def test_input_past_a_limit_is_refused_with_its_place(tmp_path, name, content, m
         prepare_dataset(load_source(str(tmp_path / name), "train"), CausalEncoder(TOKENIZER), "train")
 
 
-def test_an_endless_row_is_refused_without_being_read_to_its_end(monkeypatch):
-    monkeypatch.setattr(json_text, "MAX_TEXT", 100_000)
-    file = io.StringIO('{"text": "' + "a" * 5_000_000)
+def test_an_endless_row_is_refused_without_being_read_to_its_end(monkeypatch, tmp_path):
+    monkeypatch.setattr("gkd_plus.data.files.MAX_TEXT", 100_000)
+    (tmp_path / "a.jsonl").write_bytes(b'{"text": "' + b"a" * 300_000 + b"\xff")  # Its end is not even text.
     with pytest.raises(ValueError, match="line 1: far above the limit"):
-        list(json_rows(file, "a", None))
-    assert file.tell() < 300_000
+        load_source(str(tmp_path / "a.jsonl"), "train")
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.sampled_from([["question", "answer"], ["in", "out"], ["anchor", "positive", "negative"]]),
+    st.lists(st.sampled_from(["question", "input", "answer", "a, b", "a;b", "x\ny", '"', "|"]), min_size=6, max_size=6),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["", "Fruit\n", "Fruit, March\n\n", "\nFruit{0}{0}\n{0}\n"]),
+)
+def test_no_row_of_a_csv_file_is_taken_for_its_header(header, cells, delimiter, title):
+    rows = [dict(zip(header, cells[at:], strict=False)) for at in range(0, 6, len(header))]
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([header, *map(dict.values, rows)])
+    found = csv_rows(io.StringIO(title.format(delimiter) + file.getvalue()), "a.csv", ",")
+    assert [json.loads(row) for _, row in found] == [row for row in rows if list(row.values()) != header]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", 'question\tanswer\na\t"To be\nb\tc\nd\t6 feet 2"\n', "line 2.*quotation mark"),
+        ("a.csv", "prompt,completion\n\"[{'role': 'user', 'content': 'a'}]\",b\n", "line 2.*as Python prints"),
+    ],
+)
+def test_a_file_that_could_be_read_two_ways_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=message):
+        prepare_dataset(load_source(str(tmp_path / name), "train"), CausalEncoder(TOKENIZER), "train")
+
+
+def test_a_null_in_a_files_tool_call_is_kept(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {"a": None}}}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "cat"}, call]}))
+    (row,) = prepare_dataset(load_source(str(tmp_path / "a.jsonl"), "train"), CausalEncoder(TOKENIZER), "train")
+    assert '{"a": null}' in TOKENIZER.decode(row["input_ids"]) and not row["gkd_plus_findings"]
 
 
 def test_batches_are_bounded_by_bytes_and_not_by_rows(monkeypatch):

@@ -100,8 +100,8 @@ def test_a_function_that_needs_references_gets_only_rows_that_have_one():
 
 def test_answer_match_chooses_a_checkpoint_only_where_it_is_logged(zoo, tmp_path):
     best = {"metric_for_best_model": "sample_answer_match"}
-    with pytest.raises(ValueError, match="Add it to `eval_metrics`"):
+    with pytest.raises(ValueError, match="`eval_metrics` adds"):
         trainer_for(zoo, tmp_path, ["token_f1"], **best).train()
-    numbers = trainer_for(zoo, tmp_path, ["token_f1"], [{"question": "cat", "answer": "7"}], **best)
+    numbers = trainer_for(zoo, tmp_path, ["answer_match"], [{"question": "cat", "answer": "7"}], **best)
     numbers.train()
     assert "eval_sample_answer_match" in numbers.evaluate()

@@ -1,6 +1,6 @@
 import pytest
 
-from gkd_plus.evaluation.text import answer_match, reference_scores, token_f1, valid_json
+from gkd_plus.evaluation.text import COMPARISONS, answer_match, token_f1, valid_json
 
 
 @pytest.mark.parametrize(
@@ -20,15 +20,50 @@ from gkd_plus.evaluation.text import answer_match, reference_scores, token_f1, v
         ("I cannot say", "118", 0),
         ("It is in New York.", "new york", 1),
         ("Yorkshire", "York", 0),
+        ("答案是-5。", "-5", 1),
+        ("答案是１２", "12", 1),
+        ("उत्तर ४२ है", "42", 1),
+        ("Es sind 2,5", "3,5", 0),
+        ("Es sind 3,5", "3.5", 1),
+        ("1,00,000", "100000", 1),
+        ("1,2,3", "3", 1),
+        ("首都是北京。", "北京", 1),
+        ("首都是南京。", "北京", 0),
+        ("The answer is A.", "A", 1),
+        ("It is a B", "A", 0),
+        ("A good choice would be C", "C", 1),
+        ("I think it is (B)", "B", 1),
+        ("A or B", "A", 0),
+        ("B. A is too small", "(B)", 1),
+        ("答案是D", "D", 1),
+        (r"\boxed{\frac{7}{2}}", r"\boxed{\frac{1}{2}}", 0),
+        (r"so \boxed{0.5}", r"\boxed{\dfrac{1}{2}}", 1),
+        (r"\boxed{-\frac12}", "-0.5", 1),
+        (r"\boxed{3\sqrt{2}}", r"\boxed{\sqrt{2}}", 0),
+        (r"It is \boxed{ x + 1 }", r"\boxed{x+1}", 1),
     ],
 )
 def test_answer_match(prediction, reference, expected):
     assert answer_match(prediction, reference) == expected
 
 
-def test_a_plain_number_is_matched_without_being_asked_for():
-    assert reference_scores("It is 118", "118")["answer_match"] == 1
-    assert "answer_match" not in reference_scores("a cat", "2 cats")
+SCRIPTS = [  # A text, one that is nearly the same, and one that differs only in a few letters or marks.
+    ("中国的首都是北京", "中国的首都是北京市", "我不知道"),
+    ("東京タワーです", "東京タワーですよ", "わかりません"),
+    ("กรุงเทพมหานคร", "กรุงเทพมหานครครับ", "ไม่รู้"),
+    ("काम करो", "काम करो।", "कम कर"),
+    ("مَدْرَسَة كبيرة", "مَدْرَسَة كبيرة!", "مُدَرِّسَة صغيرة"),
+    ("Große Straße", "GROSSE STRASSE", "Größe Sträße"),
+    ("café noir", "cafe\u0301 noir", "cafe soir"),
+    ("👍", "👍", "👎"),
+]
+
+
+@pytest.mark.parametrize("name", ["token_f1", "rouge1", "rouge2", "rougeL"])
+@pytest.mark.parametrize(("text", "near", "other"), SCRIPTS)
+def test_every_script_is_scored(name, text, near, other):
+    score = COMPARISONS[name]
+    assert score(text, text) == 1 and score(near, text) > 0.8 and score(other, text) < 0.2
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ from tests.ranks.rollouts import (
 )
 from tests.ranks.setting import Setting, held_share, outcome, same_start
 from tests.ranks.sharded import every_architecture, teachers_whose_weights_are_converted
+from tests.ranks.stops import stops_on_one_rank
 from tests.server import serving
 from tests.tiny import chats, logged, weights
 
@@ -533,9 +534,19 @@ LAUNCHES = {
         fp16_t5_teacher_keeps_its_fp32_layers,
         embedding_pairs,
         adaptor_with_unused_parameters,
+        stops_on_one_rank,
     ],
     ("zero2", 2): [*EQUAL, *RESUMED],
-    ("zero3", 2): [*EQUAL, qlora_with_a_device_map, *TEACHERS, *ROLLOUTS, *IMAGES, *RESUMED, *SEQ2SEQ],
+    ("zero3", 2): [
+        *EQUAL,
+        qlora_with_a_device_map,
+        *TEACHERS,
+        *ROLLOUTS,
+        *IMAGES,
+        *RESUMED,
+        *SEQ2SEQ,
+        stops_on_one_rank,
+    ],
     ("fsdp2", 2): [
         *EQUAL,
         compiled_layers,
@@ -544,6 +555,7 @@ LAUNCHES = {
         *ROLLOUTS,
         *IMAGES,
         *RESUMED,
+        stops_on_one_rank,
     ],
     ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
 }
@@ -560,6 +572,7 @@ QUICK = {
         qlora_with_a_device_map,
         images_while_sampling_sharded,
         resume_full,
+        stops_on_one_rank,
     ],
     ("fsdp2", 2): [
         full_tied_with_hidden_states,

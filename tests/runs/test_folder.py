@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import gkd_plus
 from gkd_plus.cli.main import run
 from tests import tiny
-from tests.tiny import chats, logged, weights
+from tests.tiny import chats, weights
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", "learning_rate": 0.01}
 
@@ -79,8 +79,7 @@ def test_only_the_new_model_is_loaded_and_the_users_files_stay(gkd, out, order, 
     ]
     saved = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(out)
     assert_close(saved.state_dict(), trainer.model.state_dict())
-    assert all((out / name).read_text() == text for name, text in own.items() if name != "README.md")
-    assert (out / "earlier/1/README.md").read_text() == "mine" and "is now in" in caplog.text
+    assert all((out / name).read_text() == text for name, text in own.items()) and "is now in" in caplog.text
 
 
 def test_the_report_of_a_rerun_shows_only_the_new_run(gkd, out):
@@ -97,7 +96,9 @@ def test_the_report_of_a_rerun_shows_only_the_new_run(gkd, out):
 
 
 def test_a_first_run_sets_nothing_aside(gkd, out, caplog):
-    trainer = gkd(trainer={"eval_dataset": chats(2)}, eval_generate=True, teacher="tied_teacher")
+    trainer = gkd(
+        trainer={"eval_dataset": chats(2, seed=9)}, eval_generate=True, max_new_tokens=32, teacher="tied_teacher"
+    )
     trainer.evaluate()
     finished(trainer)
     assert not (out / "earlier").exists() and "gkd_plus:" not in caplog.text
@@ -118,20 +119,36 @@ def test_the_teachers_folder_is_refused_and_the_students_is_copied(zoo, gkd, out
     assert (out / "model.safetensors").exists() and contents(out / "earlier/1") == before
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({}, None),
-        ({"data": chats(8, seed=3)}, "the training data was"),
-        ({"teacher": "tied_teacher"}, "the checksum of the teacher was"),
-        ({"beta": 1.0}, "`beta` was 0.5 and is now 1.0"),
-    ],
-)
+@pytest.mark.parametrize(("change", "named"), [({}, None), ({"beta": 1.0}, "`beta` was 0.5 and is now 1.0")])
 def test_a_resume_names_what_has_changed(gkd, caplog, change, named):
     gkd(max_steps=2).train()
     gkd(max_steps=3, **change).train(resume_from_checkpoint=True)
     said = [message for message in caplog.messages if "This run differs" in message]
     assert [(named in message, message.count(" was ")) for message in said] == [(True, 1)] * bool(named)
+
+
+def test_a_resume_with_another_student_teacher_data_optimizer_or_schedule_is_refused_and_changes_nothing(gkd, out):
+    lora = {"trainer": {"peft_config": tiny.lora()}}
+    finished(gkd(max_steps=2, **lora))
+    before = contents(out)
+    changes = {
+        "the student's base": {"student": "tied"},
+        "has rank 2": {"trainer": {"peft_config": tiny.lora(r=4)}},
+        "lora_alpha": {"trainer": {"peft_config": tiny.lora(lora_alpha=3)}},
+        "the kind of student": {"trainer": {}},
+        "the checksum of the teacher": {"teacher": "tied_teacher"},
+        "teacher_system_prompt": {"teacher_system_prompt": "cat"},
+        "the training data": {"data": chats(8, seed=3)},
+        "rows in a step": {"per_device_train_batch_size": 2},
+        "`seed`": {"seed": 1},
+        "`optim`": {"optim": "sgd"},
+        "`learning_rate`": {"learning_rate": 0.02},
+        "`lr_scheduler_type`": {"lr_scheduler_type": "cosine"},
+    }
+    for named, change in changes.items():
+        with pytest.raises(ValueError, match=f"cannot resume.*{named}.*model_name_or_path"):
+            gkd(max_steps=3, **lora | change).train(resume_from_checkpoint=True)
+    assert contents(out) == before
 
 
 @pytest.mark.parametrize("steps", [3, 4])  # In the middle of an epoch, and at its end.
@@ -144,14 +161,23 @@ def test_a_finished_run_takes_no_more_steps(gkd, out, caplog, steps):
     assert contents(out) == before
 
 
-def test_a_finished_run_that_is_resumed_on_another_base_keeps_its_export(gkd, out, caplog):
-    finished(gkd(max_steps=2, trainer={"peft_config": tiny.lora()}))
-    saved = (out / "adapter_config.json").read_bytes()
-    with pytest.raises(ValueError, match="has rank 2, and this run's has rank 4"):
-        gkd(max_steps=2, trainer={"peft_config": tiny.lora(r=4)}).train(resume_from_checkpoint=True)
-    gkd("tied", max_steps=2, trainer={"peft_config": tiny.lora()}).train(resume_from_checkpoint=True)
-    assert "the checksum of the student's base was" in caplog.text
-    assert (out / "earlier/1/adapter_config.json").read_bytes() == saved
+def test_a_file_that_was_edited_or_put_there_is_never_overwritten(gkd, out):
+    trainer = finished(gkd(trainer={"eval_dataset": chats(2)}, eval_generate=True))
+    trainer.evaluate(), trainer.save_metrics("train", {"a": 1}), run(["report", str(out)])
+    names = [name for name in contents(out) if name.parts[0] not in ("checkpoint-1", "gkd_plus_files.json")]
+    for name in names:
+        (out / name).write_bytes((out / name).read_bytes() + b"\n \n")
+    edited = {contents(out)[name] for name in names}
+    trainer.evaluate(), trainer.save_model(), trainer.save_state(), trainer.save_metrics("train", {"a": 2})
+    run(["report", str(out)])
+    assert len(names) > 10 and edited <= set(contents(out).values())
+
+
+@pytest.mark.parametrize("inside", ["", "merged", "checkpoint-1"])
+def test_an_adapter_is_not_saved_over_its_base(zoo, gkd, out, inside):
+    shutil.copytree(zoo / "student", out / inside)
+    with pytest.raises(ValueError, match="base .* lies in `output_dir`"):
+        gkd(str(out / inside), trainer={"peft_config": tiny.lora()})
 
 
 def cut(path):
@@ -180,10 +206,8 @@ def test_a_harmed_checkpoint_is_named_and_skipped(gkd, out, caplog, name, harm):
 def test_a_checkpoint_that_is_asked_for_by_name(gkd, out, caplog):
     gkd(max_steps=2, save_only_model=True).train()
     for wanted in (str(out / "checkpoint-2"), True):
-        caplog.clear()
-        resumed = gkd(max_steps=3, save_strategy="no")
-        resumed.train(resume_from_checkpoint=wanted)
-        assert "lacks ['optimizer.pt'" in caplog.text and len(logged(resumed, "loss")) == 3
+        with pytest.raises(ValueError, match=r"lacks \['optimizer.pt'.*model_name_or_path"):
+            gkd(max_steps=3, save_strategy="no").train(resume_from_checkpoint=wanted)
     cut(out / "checkpoint-2/model.safetensors")
     with pytest.raises(ValueError, match="model.safetensors is cut short"):
         gkd(max_steps=3).train(resume_from_checkpoint=str(out / "checkpoint-2"))

@@ -126,16 +126,20 @@ def test_a_servers_length_bounds_evaluation_and_a_cache_that_it_filled(zoo, tmp_
     Dataset.from_list(rows).to_json(tmp_path / "rows.jsonl")
     recipe = PROMPT | {"model_name_or_path": zoo / "student", "teacher_model_name_or_path": zoo / "teacher", "lmbda": 0}
     recipe |= {"dataset_name": tmp_path / "rows.jsonl", "teacher_cache_dir": tmp_path / "cache"}
+    cut = PROMPT | {"teacher_max_length": 100}
+    recipe |= cut
     with serving(zoo / "teacher", "pooling", context=100) as server:
+        with pytest.raises(ValueError, match="teacher has no room"):
+            tiny.gkd(zoo, tmp_path, data=rows, teacher_model_server_url=server.url, **PROMPT)
         run(["cache", *(f"--{key}={x}" for key, x in recipe.items()), f"--teacher_model_server_url={server.url}"])
-        live = tiny.gkd(zoo, tmp_path, data=rows, teacher_model_server_url=server.url, **PROMPT)
+        live = tiny.gkd(zoo, tmp_path, data=rows, teacher_model_server_url=server.url, **cut)
         assert live.evaluate([rows[0] | {"answer": None}])["eval_loss"] > 0
         expected = live.train().training_loss
-    cached = tiny.gkd(zoo, tmp_path, data=rows, teacher_cache_dir=str(tmp_path / "cache"), **PROMPT)
+    cached = tiny.gkd(zoo, tmp_path, data=rows, teacher_cache_dir=str(tmp_path / "cache"), **cut)
     assert cached.train().training_loss == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_resume_names_a_changed_context(zoo, tmp_path, caplog):
+def test_a_resume_refuses_a_changed_context(zoo, tmp_path):
     tiny.gkd(zoo, tmp_path, data=ROWS, save_strategy="steps", save_steps=1, **PROMPT).train()
-    tiny.gkd(zoo, tmp_path, data=[row | {"hint": "red"} for row in ROWS], max_steps=2, **PROMPT).train(True)
-    assert "the checksum of the column `hint` was" in caplog.text
+    with pytest.raises(ValueError, match="the checksum of the column `hint` was"):
+        tiny.gkd(zoo, tmp_path, data=[row | {"hint": "red"} for row in ROWS], max_steps=2, **PROMPT).train(True)

@@ -22,7 +22,9 @@ def test_keeps_trls_arguments_and_defaults():
     theirs = list(inspect.signature(trl_gkd.GKDTrainer).parameters)
     assert list(inspect.signature(GKDTrainer).parameters)[: len(theirs)] == theirs
     ours = {field.name: field.default for field in dataclasses.fields(GKDConfig)}
-    assert all(ours[field.name] == field.default for field in dataclasses.fields(trl_gkd.GKDConfig))
+    assert [each.name for each in dataclasses.fields(trl_gkd.GKDConfig) if ours[each.name] != each.default] == [
+        "max_length"
+    ]
 
 
 @pytest.mark.parametrize(("beta", "use_lora"), [(0.0, False), (0.3, True), (0.5, False), (1.0, True)])

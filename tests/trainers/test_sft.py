@@ -64,5 +64,5 @@ def test_other_formats_give_the_tokens_of_trls_own(zoo, tmp_path, streaming):
         ({"prompt": "in", "completion": "out"}, mine.rename_columns({"in": "prompt", "out": "completion"})),
     ]:
         mapped = trained(zoo, tmp_path, mine.to_iterable_dataset() if streaming else mine, dataset_columns=columns)
-        expected = trained(zoo, tmp_path, native)
+        expected = trained(zoo, tmp_path, native, assistant_only_loss="instruction" in columns)
         assert [row["labels"] for row in mapped.train_dataset] == [row["labels"] for row in expected.train_dataset]

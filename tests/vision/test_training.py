@@ -177,7 +177,13 @@ def test_the_commands(zoo, tmp_path, capsys, job, extra):
     recipe = {"model_name_or_path": tmp_path / "small", "teacher_model_name_or_path": zoo / "idefics3_teacher"}
     recipe |= {"dataset_name": write_rows(tmp_path), "max_steps": 1, "logging_steps": 1, "max_new_tokens": 4}
     flags = [*(f"--{key}={x}" for key, x in recipe.items()), *extra, '--processor_kwargs={"do_image_splitting": false}']
-    cached, evaluated = f"--teacher_cache_dir={tmp_path}/cache", f"--eval_dataset_name={recipe['dataset_name']}"
+    cached, evaluated = f"--teacher_cache_dir={tmp_path}/cache", f"--eval_dataset_name={tmp_path}/data/other.jsonl"
+    (tmp_path / "data/other.jsonl").write_text(
+        recipe["dataset_name"]
+        .read_text()
+        .replace('{"', '{"system": "cat", "', 1)
+        .replace('\n{"', '\n{"system": "cat", "')
+    )
     run(["inspect", "--job", job, *flags])
     shown = capsys.readouterr().out
     assert "4 images in 3 rows" in shown and "image tokens" in shown and "<image>(x4)" in shown

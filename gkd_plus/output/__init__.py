@@ -1,0 +1,1 @@
+"""The folder of a run. Nothing here imports torch."""

@@ -1,0 +1,70 @@
+"""The rows of `SFTTrainer`. Our encoder makes their ids and labels, and TRL cuts, packs and shuffles those."""
+
+from dataclasses import replace
+
+import pyarrow.compute as pc
+from datasets import Dataset, IterableDataset
+
+from .._compat import packed_by_trl, shadowed
+from ..data.lengths import least
+from ..data.prepare import Rows, ids_and_labels, prepare_dataset
+from ..data.summary import STREAM_ROWS
+from .encoders import encoder_of
+from .options import TokenArguments
+from .plan import Plan
+
+_BLOCK, _IMAGES = 1024, {"image", "images"}
+
+
+def _skips(args: TokenArguments) -> bool:
+    return bool((args.dataset_kwargs or {}).get("skip_prepare_dataset"))
+
+
+def is_left_to_trl(args: TokenArguments, train: Rows) -> bool:
+    """Whether TRL would tokenize nothing ahead, since the rows are ready or have its own image columns."""
+    return (
+        _skips(args) or not isinstance(train, Dataset | IterableDataset) or bool(_IMAGES & set(next(iter(train), ())))
+    )
+
+
+def sft_rows(plan: Plan, dataset: Rows, split: str, packing: bool) -> Rows:
+    args = plan.args
+    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
+        raise ValueError("Encoding would freeze what `with_transform` gives. Use `map`, or `skip_prepare_dataset`.")
+    names = list(next(iter(dataset), ()))
+    if "completion_mask" in names and not args.completion_only_loss:  # As in TRL.
+        dataset = dataset.remove_columns("completion_mask")
+    with shadowed(args, "packing", packing):
+        encoder = encoder_of(plan, training=True)
+    function = None if "input_ids" in names else plan.formatting_func
+    rows, length = prepare_dataset(dataset, encoder, split, args.dataset_num_proc, function), args.max_length
+    if packing and length is None:
+        length = least(max(_BLOCK, _longest(rows)), plan.positions)
+        if isinstance(rows, IterableDataset) and args.packing_strategy == "bfd":  # It would cut a longer row to come.
+            rows = prepare_dataset(
+                dataset, replace(encoder, budget=replace(encoder.budget, total=length)), split, None, function
+            )
+    with shadowed(args, "max_length", length):
+        return packed_by_trl(ids_and_labels(rows), args, packing, split)
+
+
+def _longest(rows: Dataset | IterableDataset) -> int:
+    """Of a stream, among its first rows."""
+    if isinstance(rows, IterableDataset):
+        return max(len(row["input_ids"]) for row in rows.take(STREAM_ROWS))
+    tables = rows.select_columns("input_ids").with_format("arrow").iter(10_000)
+    return max(pc.max(pc.list_value_length(table["input_ids"])).as_py() for table in tables)
+
+
+def sft_splits(plan: Plan, train: Rows, held_out: Rows) -> tuple[Rows, Rows]:
+    """As the trainer has them."""
+    args = plan.args
+    if _skips(args):
+        return train, held_out
+    train, packs = (
+        sft_rows(plan, train, "train", args.packing),
+        args.packing if args.eval_packing is None else args.eval_packing,
+    )
+    if isinstance(held_out, dict):
+        return train, {name: sft_rows(plan, rows, name, packs) for name, rows in held_out.items()}
+    return train, None if held_out is None else sft_rows(plan, held_out, "eval", packs)
