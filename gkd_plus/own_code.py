@@ -7,8 +7,10 @@ import pkgutil
 import runpy
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 
@@ -45,7 +47,11 @@ def loaded(spec: str, role: str) -> Callable[..., Any]:
     if os.getcwd() not in sys.path:  # As under `python -m`. An installed command does not look there by itself.
         sys.path.append(os.getcwd())
     try:
-        function = runpy.run_path(home)[name] if home.endswith(".py") else pkgutil.resolve_name(spec)
+        function = (
+            _names_in(Path(home).resolve(), Path(home).read_bytes())[name]
+            if home.endswith(".py")
+            else pkgutil.resolve_name(spec)
+        )
     except (ImportError, OSError, AttributeError, KeyError, SyntaxError, ValueError) as error:
         raise ValueError(f"Cannot load the {role} {spec!r} ({type(error).__name__}: {error}).") from error
     if not callable(function):
@@ -53,9 +59,38 @@ def loaded(spec: str, role: str) -> Callable[..., Any]:
     return function
 
 
-def awaited(result: Any) -> Any:
-    """What a call returned, also if the function is `async`."""
-    return asyncio.run_coroutine_threadsafe(result, _loop()).result() if inspect.iscoroutine(result) else result
+@cache
+def _names_in(file: Path, text: bytes) -> dict[str, Any]:
+    """A file runs once for each `text` that it has, so that its functions share their state."""
+    return runpy.run_path(str(file))
+
+
+class Stopped(SystemExit):
+    """Our own exit, on a signal."""
+
+
+def call(function: Callable[..., Any], /, **arguments: Any) -> Any:
+    """It may be `async`. If it exits, that is an error like any other, and does not end the run as a success."""
+    with _exit_as_error():
+        result = function(**arguments)
+    if not inspect.iscoroutine(result):
+        return result
+
+    async def guarded() -> Any:
+        with _exit_as_error():  # An exit would end the loop's thread.
+            return await result
+
+    return asyncio.run_coroutine_threadsafe(guarded(), _loop()).result()
+
+
+@contextmanager
+def _exit_as_error() -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        raise
+    except SystemExit as error:
+        raise RuntimeError(f"It called exit({error.code!r}).") from error
 
 
 @cache

@@ -99,7 +99,7 @@ def read_message(turn: object, number: int, has_own_nulls: bool = False) -> Mess
         message["tool_calls"] = [_call(call, number) for call in parsed(message, "tool_calls", list)]
     else:
         message.pop("tool_calls", None)
-        if not content and role == "user":
+        if not content and role == "user" and (message.get("content") != "" or len(message) > 2):
             raise RowError(f"turn {number} is {str(turn)[:80]}. Its text must be under `content`.")
     _settle_weight(message, role)
     return message | {"role": role, "content": content}

@@ -3,17 +3,20 @@
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import compress
 from types import MappingProxyType
 from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
+from trl.chat_template_utils import parse_response
 
 from ..data.episodes import OBSERVATION, TURNS
 from ..data.formats import FOLDER_COLUMN
-from ..own_code import NamedFunction, awaited, loaded
+from ..data.messages import reasoning_of
+from ..own_code import NamedFunction, call, loaded
 from ..types import Row
 from . import text
 
@@ -29,16 +32,27 @@ class Sample:
     ids: list[int]
     reference: str | None
     columns: Mapping[str, Any]
-    turns: list[dict[str, Any]] | None = None  # Of an answer with tools. Its `completion` is the last of them.
+    turns: list[dict[str, Any]] | None = None  # If it was parsed. With tools, its `completion` is the last of them.
+
+    @property
+    def answer(self) -> str:
+        """Without its reasoning."""
+        parsed = self.turns[-1] if self.turns and self.turns[-1]["role"] == "assistant" else {}
+        return text.without_reasoning(parsed["content"] if reasoning_of(parsed) else self.completion)
 
 
 def sample_of(row: Row, question: str, reference: str | None, tokenizer: PreTrainedTokenizerBase) -> Sample:
     """Of a row that a model has answered."""
     completion = tokenizer.decode(row.last_answer, skip_special_tokens=True).strip()
     columns = {name: cell for name, cell in row.columns.items() if name not in (OBSERVATION, TURNS, FOLDER_COLUMN)}
-    return Sample(
-        question, completion, [row.labels[i] for i in row.supervised], reference, columns, row.columns.get(TURNS)
-    )
+    if observation := row.columns.get(OBSERVATION):
+        question += observation
+        if isinstance(asked := columns.get("prompt"), list) and isinstance(asked[-1].get("content"), str):
+            columns["prompt"] = [*asked[:-1], asked[-1] | {"content": asked[-1]["content"] + observation}]
+    ids, turns = [row.labels[i] for i in row.supervised], row.columns.get(TURNS)
+    if turns is None and any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
+        turns = [parse_response(tokenizer, ids, row.prompt)]
+    return Sample(question, completion, ids, reference, columns, turns)
 
 
 class Metric(Protocol):
@@ -55,9 +69,11 @@ class BuiltIn:
 
     def scores(self, samples: Sequence[Sample], extras: Mapping[str, Any] = _NO_EXTRAS) -> list[float | None]:
         if self.name == "valid_json":
-            return [text.valid_json(each.completion) for each in samples]
+            return [text.valid_json(each.answer) for each in samples]
         compare = text.COMPARISONS[self.name]
-        return [compare(each.completion, each.reference) if each.reference else None for each in samples]
+        return [
+            compare(each.answer, text.without_reasoning(each.reference)) if each.reference else None for each in samples
+        ]
 
 
 BUILT_IN = (*text.COMPARISONS, "valid_json")
@@ -99,18 +115,21 @@ class OwnMetric:
         # A column that no row of this batch has is empty for each of them.
         arguments = {name: [None] * len(samples) for name in self._needed()} | arguments
         try:
-            values = awaited(self.function(**arguments))
+            values = call(self.function, **arguments)
         except Exception as error:
             raise ValueError(f"The {self.role} `{self.name}` raised {type(error).__name__}: {error}") from error
         try:
             scores = [None if value is None else float(value) for value in values]
         except (TypeError, ValueError):
             scores = []
-        if len(scores) != len(samples) or any(score is not None and math.isinf(score) for score in scores):
+        is_list = len(scores) == len(samples) and not isinstance(values, Mapping | Set | str)
+        if not is_list or any(score is not None and math.isinf(score) for score in scores):
             raise ValueError(
                 f"The {self.role} `{self.name}` must return a list with a finite number, or None, for each of its "
                 f"{len(samples)} completions. It returned {str(values)[:80]}."
             )
+        if any(score is not None and math.isnan(score) for score in scores):
+            warnings.warn(f"The {self.role} `{self.name}` returned NaN. It counts as None, for no score.", stacklevel=1)
         return [None if score is None or math.isnan(score) else score for score in scores]
 
 

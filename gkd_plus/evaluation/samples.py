@@ -16,7 +16,7 @@ from ..step import Step
 from ..types import FILLER, LOGITS, Packed, Row, Scores, Stats, count_targets
 from .metrics import Metric, Sample, sample_of
 from .sampler import EvaluationSampler
-from .text import behaviour, reference_scores
+from .text import behaviour, reference_scores, without_reasoning
 
 _WITH_TEACHER = 8  # So many rows also get the teacher's completion, and each token's divergence.
 _WITH_IMAGES, _IMAGES_A_ROW = 200, 8  # About so many rows keep small copies of their first images.
@@ -97,7 +97,7 @@ class SampleEvaluation:
     def _scores(self, samples: list[Sample]) -> list[dict[str, float]]:
         scores = [behaviour(each.ids, self.sampler.sampling.stop_ids) for each in samples]
         for own, each in zip(scores, samples, strict=True):
-            own |= {} if each.reference is None else reference_scores(each.completion, each.reference)
+            own |= {} if each.reference is None else reference_scores(each.answer, without_reasoning(each.reference))
         extras = {"environments": self.sampler.tools.environments} if self.sampler.tools else {}
         for metric in self.metrics if samples else ():
             for own, value in zip(scores, metric.scores(samples, extras), strict=True):

@@ -40,6 +40,11 @@ def _rouge_scores(prediction: str, reference: str) -> dict[str, float]:
     return {name: float(score.fmeasure) for name, score in _scorer().score(reference, prediction).items()}
 
 
+def without_reasoning(text: str) -> str:
+    """A text that is still inside its think block has no answer."""
+    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
 def reference_scores(prediction: str, reference: str) -> dict[str, float]:
     """Those that are `USUAL`."""
     return _rouge_scores(prediction, reference) | {"exact_match": exact_match(prediction, reference)}

@@ -9,7 +9,7 @@ from transformers.utils import get_json_schema
 from ..data.episodes import ENVIRONMENT, environment_of
 from ..data.formats import FOLDER_COLUMN, Item
 from ..data.messages import Message
-from ..own_code import awaited
+from ..own_code import call
 
 Tool = Callable[..., object]
 Factory = Callable[[], Any]  # Of an environment, which is any object with a `reset`.
@@ -58,7 +58,7 @@ class Toolbox:
         hidden = ["teacher_id", FOLDER_COLUMN, *([] if None in self.factories else [ENVIRONMENT])]
         given = {name: cell for name, cell in cells.items() if name not in hidden}
         try:
-            observation = awaited(environment.reset(**given))
+            observation = call(environment.reset, **given)
         except Exception as error:
             raised = f"{type(error).__name__}: {error}"
             raise ValueError(
@@ -76,14 +76,14 @@ def _schema(tool: Tool) -> Message:
         raise ValueError(f"The tool `{tool.__name__}` needs type hints and a Google-style docstring: {error}") from None
 
 
-def called(tools: Mapping[str, Tool], call: Message) -> tuple[Message, bool]:
+def called(tools: Mapping[str, Tool], asked: Message) -> tuple[Message, bool]:
     """The result as a turn, and whether the call failed. The student is then told why."""
-    function = call.get("function") or {}
+    function = asked.get("function") or {}
     name, failed = str(function.get("name", "unknown")), False
     try:
         if name not in tools:
             raise ValueError(f"Tool {name} not found.")
-        result = awaited(tools[name](**function["arguments"]))
+        result = call(tools[name], **function["arguments"])
     except Exception as error:
         result, failed = {"error": str(error)}, True
     if isinstance(result, list) and result and all(isinstance(x, dict) and x.get("type") for x in result):

@@ -15,9 +15,11 @@ from ..distributed import any_rank, together
 from ..generation.sampling import Writer
 from ..generation.settings import Sampling, derived_seed
 from ..losses.functional import IGNORE
-from ..own_code import awaited
+from ..own_code import call
 from ..types import Log, Row
 from .toolbox import Toolbox, called
+
+_LONGEST_TOKEN = 256  # Characters. A result that cannot fit is not even tokenized.
 
 
 @dataclass
@@ -95,8 +97,10 @@ class ToolUse:
         if not (calls := episode.turns[-1].get("tool_calls")) or episode.left < 2:
             return False
         tools = self.toolbox.tools_of(episode.environment)
-        results, failed = zip(*(called(tools, call) for call in calls), strict=True)
+        results, failed = zip(*(called(tools, each) for each in calls), strict=True)
         failures += failed
+        if sum(len(each["content"]) for each in results) > episode.left * _LONGEST_TOKEN:
+            return False
         ids = between_turns(self.encoder.tokenizer, list(results), self.encoder.defaults.kwargs, sampling.stop_ids)
         if len(ids) >= episode.left:
             return False
@@ -110,5 +114,5 @@ class ToolUse:
         self.log("tools/failure_frequency", sum(failures), len(failures))
         self.log("tools/unanswered", sum(bool(each.turns[-1].get("tool_calls")) for each in episodes), len(episodes))
         for environment in self.environments:
-            if hasattr(environment, "get_reward") and (reward := awaited(environment.get_reward())) is not None:
+            if hasattr(environment, "get_reward") and (reward := call(environment.get_reward)) is not None:
                 self.log(f"rewards/{type(environment).__name__}/mean", float(reward), 1)

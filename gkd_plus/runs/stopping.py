@@ -17,6 +17,7 @@ from transformers.trainer_utils import TrainOutput
 
 from .._compat import deepspeed_update_held_back, shadowed
 from ..distributed import is_on_all_ranks, note, summed, together
+from ..own_code import Stopped
 from ..tally import Tally
 from .checkpoints import SafeCheckpoints
 from .step_start import StepStart
@@ -58,7 +59,7 @@ class StopSignals:
         """It returns only if the program has a handler of its own that does."""
         self._seen.pop(number, None)
         if not callable(handler := self._handlers.get(number)):
-            raise SystemExit(128 + number)
+            raise Stopped(128 + number)
         handler(number, None)
 
 
