@@ -61,6 +61,8 @@ class Picture:
             if image.mode in ("I", "F"):
                 raise ValueError("its 32-bit values have no known range")
             if image.mode.startswith("I;16"):  # `convert` would clip these.
+                if 0 < (brightest := int(np.asarray(image).max())) < 1 << 12:
+                    raise ValueError(f"its 16-bit values reach only {brightest:,}, so it would be nearly black")
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

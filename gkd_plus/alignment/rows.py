@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.episodes import TURNS, between_turns, results_of
+from ..data.episodes import TURNS, between_turns, end_of_a_call, results_of
 from ..data.lengths import cut_middle
 from ..data.teacher_prompt import TeacherPrompt, answer_places, paired_answers
 from ..losses.functional import IGNORE
@@ -13,6 +13,8 @@ from ..pictures import Picture
 from ..types import FILLER, Row
 from .aligner import Aligner
 from .translation import Link
+
+_THINK = "<think>"
 
 
 @dataclass
@@ -88,15 +90,33 @@ class RowAligner:
             encoder, stops = self.prompt.encoder, self.aligner.sides[1].stops
             results = [each for each in results_of(row.columns.get(TURNS, [])) if each]
             gaps = [between_turns(encoder.tokenizer, each, encoder.defaults.kwargs, stops) for each in results]
-            return [_Answer(*each) for each in zip([own.prompt_ids, *gaps], answer_places(row.labels), strict=True)]
+            closings = [end_of_a_call(encoder.tokenizer, encoder.defaults.kwargs, stops) for _ in gaps]
+            parts = zip([own.prompt_ids, *gaps], answer_places(row.labels), [*closings, []], strict=True)
+            return [self._thinking_alike(_Answer(*each), row) for each in parts]
         answers, done = [], 0
         for ours, theirs in paired_answers(row, own):
             turn = own.input_ids[theirs.start : theirs.stop]
             voice = self.aligner.to_teacher.target
             closing, with_opening = turn[voice.end_of(turn) :], turn[: len(voice.opening)] == voice.opening
-            answers.append(_Answer(own.input_ids[done : theirs.start], ours, closing, with_opening))
+            answer = _Answer(own.input_ids[done : theirs.start], ours, closing, with_opening)
+            answers.append(self._thinking_alike(answer, row))
             done = theirs.stop
         return answers
+
+    def _thinking_alike(self, answer: _Answer, row: Row) -> _Answer:
+        """Some templates open a think block for the model. The teacher must be in one exactly when the student is."""
+        tokenizer, context, start = self.prompt.encoder.tokenizer, answer.context, answer.places.start
+        ours = _opening_a_thought(row.input_ids[:start], self.students_tokenizer)
+        theirs = _opening_a_thought(context, tokenizer)
+        if not ours and not theirs:
+            return answer
+        if not theirs:
+            context = context + tokenizer.encode(f"{_THINK}\n", add_special_tokens=False)
+        elif not ours and self.students_tokenizer.decode(row.input_ids[start : start + 8]).lstrip().startswith(_THINK):
+            context = context[:-theirs]
+        elif not ours:
+            context = context + tokenizer.encode("\n</think>\n\n", add_special_tokens=False)
+        return replace(answer, context=context, with_opening=False)
 
     def _plain(self, row: Row, ids: list[int]) -> list[int]:
         """Without a template, the teacher gets the very text that the student has before its first target."""
@@ -105,6 +125,13 @@ class RowAligner:
         own = encoder.opening + encoder.tokenize([self.prompt.plain(row.columns, text)])[0].ids
         start = self.aligner.to_teacher.target.stop if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         return cut_middle(own, encoder.budget.prompt_room()) or [start]
+
+
+def _opening_a_thought(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> int:
+    """How many of the last `ids` do that."""
+    if not tokenizer.decode(ids[-10:]).rstrip().endswith(_THINK):
+        return 0
+    return next(count for count in range(1, 11) if _THINK in tokenizer.decode(ids[-count:]))
 
 
 def _moved(places: range, by: int) -> range:

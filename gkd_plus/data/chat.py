@@ -170,7 +170,8 @@ def _answer_start(gap: str, generation_prompt: str, answer: Message) -> int:
 def _answer_end(gap: str, as_last_turn: str, start: int) -> int:
     """`as_last_turn` is how the gap reads when the conversation stops there. Its ending is looked for in `gap`."""
     end = len(as_last_turn) if gap.startswith(as_last_turn) else None
-    pieces = [piece for piece in re.split(f"({TAG})", as_last_turn) if piece.strip()]
+    answer = as_last_turn.removeprefix(gap[:start])  # The next turn's header may be spelled like this one's.
+    pieces = [piece for piece in re.split(f"({TAG})", answer) if piece.strip()]
     while end is None and pieces:
         piece = pieces.pop().strip()
         if (at := gap.rfind(piece, start)) >= 0:

@@ -67,8 +67,7 @@ def between_turns(
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     mark = uuid4().hex  # It stands for a special token's text, and no result can hold it already.
     results = [each | {"content": _marked(each["content"], specials, mark)} for each in results]
-    call = {"type": "function", "function": {"name": results[0]["name"], "arguments": {}}}
-    asked = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    asked = _calling(results[0]["name"])
     before = tokenizer.apply_chat_template(asked, tokenize=False, **kwargs).rstrip()
     whole = tokenizer.apply_chat_template(asked + results, tokenize=False, add_generation_prompt=True, **kwargs)
     if not whole.startswith(before):
@@ -80,6 +79,19 @@ def between_turns(
         ids += tokenizer.encode(text, add_special_tokens=False, split_special_tokens=is_mark)
     ids = ids[len(tokenizer.encode(before, add_special_tokens=False)) :]
     return ids[1:] if ids and ids[0] in stops else ids
+
+
+def _calling(name: str) -> list[Message]:
+    """No result has this call's id, so a template that looks for one takes each result's own name."""
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": {}}}
+    return [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+
+def end_of_a_call(tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], stops: Collection[int]) -> list[int]:
+    """The stop token between a call and its result, which need not be the one that ends an answer."""
+    turns = [*_calling("Probe1"), {"role": "tool", "name": "Probe2", "content": "Probe3"}]
+    text = tokenizer.apply_chat_template(turns, tokenize=False, **kwargs).partition("Probe1")[2].partition("Probe3")[0]
+    return [token for token in tokenizer.encode(text, add_special_tokens=False) if token in stops][:1]
 
 
 def _marked(text: str, specials: list[str], mark: str) -> str:
