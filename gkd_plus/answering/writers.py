@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..data.chat import Chat
 from ..data.collator import pad_id
 from ..data.lengths import position_limit
-from ..data.messages import REASONING_KEYS, Message, RowError, with_system_prompt
+from ..data.messages import REASONING_KEYS, Message, RowError, as_text, with_system_prompt
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
 from ..generation.settings import Sampling, derived_seed
@@ -24,7 +24,9 @@ from ..teachers.loading import load_teacher, loading_kwargs
 from .questions import Answer, Question
 
 Done = Callable[[Question, Answer | Exception], None]  # An exception says why that one question got no answer.
-_ABOUT_THE_ROW = (400, 413, 422)
+_ABOUT_THE_ROW = (400, 403, 413, 422)  # Moderation answers 403.
+_FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", None)
+_FAILED = ("error", "abort")
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,14 @@ class EndpointWriter:
                 raise
             return done(question, error)
         with self.client.reading("/chat/completions"):
-            choice = reply.json()["choices"][0]
-            given = choice["message"]
-            message = {"role": "assistant", "content": (given.get("content") or "").strip()}
-            message |= {key: given[key] for key in ("tool_calls", *REASONING_KEYS) if given.get(key)}
-        return done(question, Answer(message, choice.get("finish_reason") not in ("length", "content_filter")))
+            told = reply.json()
+            choice = (told.get("choices") or [{}])[0]
+            if failure := told.get("error") or choice.get("error") or choice.get("finish_reason") in _FAILED:
+                return done(
+                    question, self.client.error(f"failed on it: {choice.get('finish_reason') or failure!s:.300}")
+                )
+            answer = Answer(_as_turn(choice["message"]), choice.get("finish_reason") in _FINISHED)
+        return done(question, answer)
 
     def _body(self, question: Question) -> dict[str, Any]:
         settings, options = self.settings, dict(question.template_kwargs)
@@ -89,6 +94,19 @@ class EndpointWriter:
         body |= {"temperature": settings.temperature, "max_tokens": settings.max_new_tokens}
         body |= {"seed": derived_seed(settings.seed, question.key) % 2**31, "chat_template_kwargs": options or None}
         return {name: value for name, value in (body | settings.request_options).items() if value is not None}
+
+
+def _as_turn(given: Message) -> Message:
+    """Some endpoints give a list of parts, of which those for thinking hold parts in turn."""
+    content, turn = (
+        given.get("content") or "",
+        {key: given[key] for key in ("tool_calls", *REASONING_KEYS) if given.get(key)},
+    )
+    if isinstance(content, list):
+        if thoughts := [as_text(part["thinking"], "thinking") for part in content if part["type"] == "thinking"]:
+            turn["reasoning_content"] = "".join(thoughts)
+        content = as_text([part for part in content if part["type"] != "thinking"], "content")
+    return {"role": "assistant", "content": content.strip(), **turn}
 
 
 def _as_sent(turn: Message) -> Message:

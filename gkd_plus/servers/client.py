@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -46,6 +46,7 @@ class Client:
         """The key without a teacher's id does not say whose it is, so one of several servers never gets it."""
         self.url, self.patience = checked_url(url), patience
         self.given_up = threading.Event()  # While it is set, a request that fails is not tried again.
+        self.after_outage: Callable[[], object] = lambda: None  # It raises if the server is no longer the same.
         self._variable = f"{KEY}_{re.sub(r'[^A-Z0-9]', '_', teacher_id.upper())}" if teacher_id else KEY
         if is_only_server and not os.environ.get(self._variable):
             self._variable = KEY
@@ -72,7 +73,7 @@ class Client:
         )
         method = "GET" if body is None else "POST"
         try:
-            return retrying(lambda: self._http.request(method, self.url + path, json=body).raise_for_status())
+            reply = retrying(lambda: self._http.request(method, self.url + path, json=body).raise_for_status())
         except httpx2.HTTPStatusError as error:
             status = error.response.status_code
             hint = f" Put its key into the environment variable {self._variable}." if status in (401, 403) else ""
@@ -84,6 +85,9 @@ class Client:
                 f"has not answered {path} in {patience:g} seconds of trying ({type(error).__name__}: {error}). Check "
                 "that it is running, and that this machine can reach it."
             ) from None
+        if body is not None and retrying.statistics["attempt_number"] > 1:
+            self.after_outage()
+        return reply
 
     @contextmanager
     def reading(self, path: str) -> Iterator[None]:

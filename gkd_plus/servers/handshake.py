@@ -1,6 +1,7 @@
 """Finds out, before step 1, whether a server is the teacher that was named, and what it can give."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -39,7 +40,7 @@ def connect(
     k: int,
 ) -> Server:
     """The server's own kind decides between hidden states and the top k."""
-    card = _card(client, name)
+    card, client.after_outage = _card(client, name), partial(_card, client, name)
     if tokenizer is not None:
         _check_tokens(client, card["id"], name, tokenizer)
     text, context = config.get_text_config(decoder=True), card.get("max_model_len")

@@ -82,13 +82,14 @@ def refuse_by_servers(args: TokenArguments, teachers: list[TeacherPlan], longest
             "The server gives hidden states, and with them the whole vocabulary. Leave out `loss_top_k` and "
             "`loss_add_tail`."
         )
+    softening = "temperature" if hasattr(args, "max_completion_length") else "distill_temperature"
     for teacher in teachers:
         if (server := teacher.server) is None:
             continue
         refusals = {
             "`align_tokenizers` needs the teacher's whole vocabulary, but this server gives only its top k. Serve the "
             "teacher for its hidden states, as docs/teachers.md shows.": not server.is_exact and teacher.aligner,
-            "A server applies no temperature to the log-probabilities that it gives. Set `distill_temperature` to 1, "
+            f"A server applies no temperature to the log-probabilities that it gives. Set `{softening}` to 1, "
             "or serve the teacher for its hidden states.": not server.is_exact and args.distill_temperature != 1,
             "`full_logits` or `loss_top_k: 0` asks for the whole vocabulary, but this server gives only its top k. "
             "Serve the teacher for its hidden states, as docs/teachers.md shows.": not server.is_exact

@@ -6,6 +6,7 @@ import threading
 from itertools import count
 from pathlib import Path
 
+import httpx2
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -135,3 +136,27 @@ def test_a_plain_prompt_is_asked_with_its_system_column(tmp_path, command, serve
     run(command(server_url=server.url))
     assert server.requests[0]["messages"] == [{"role": "system", "content": "sings"}, *tiny.chat("red cat")]
     assert written(tmp_path)[0]["history"] == "old" and "system" not in written(tmp_path)[0]
+
+
+def test_only_an_answer_that_ended_by_itself_is_kept_and_a_failed_row_is_named(tmp_path, command, monkeypatch):
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "dog"}]
+    replies = {
+        name: {"choices": [{"message": {"content": "do"}, "finish_reason": name}]}
+        for name in ("length", "model_length", "error", "abort")
+    }
+    replies |= {
+        "flagged": {"error": {"message": "No."}},
+        "parts": {"choices": [{"message": {"content": parts}, "finish_reason": "stop"}]},
+    }
+
+    def answer(transport, request):
+        asked = json.loads(request.content)["messages"][-1]["content"]
+        return httpx2.Response(200 if asked in replies else 403, json=replies.get(asked, {}))
+
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", answer)
+    (tmp_path / "asked.jsonl").write_text("\n".join(json.dumps({"question": each}) for each in ("forbidden", *replies)))
+    with pytest.raises(ValueError, match="4 got no answer"):
+        run(command(unfinished=False, server_url="http://127.0.0.1:1"))
+    assert [row["messages"][-1] for row in written(tmp_path)] == [
+        {"role": "assistant", "content": "dog", "reasoning_content": "hm"}
+    ]

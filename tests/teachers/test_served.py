@@ -266,3 +266,13 @@ def test_sequence_kd_asks_for_no_scores(served):
     server.requests.clear()
     trainer.train()
     assert [("prompt_logprobs" in body) for body in server.requests] == [False] * 4
+
+
+def test_a_server_that_comes_back_with_another_model_stops_the_run(zoo, tmp_path, monkeypatch):
+    with serving(zoo / "teacher", "sglang") as server:
+        trainer = tiny.gkd(zoo, tmp_path, teacher_model_server_url=server.url, loss_top_k=4)
+        faults = iter([503])
+        server.fault = lambda body: next(faults, None)
+        monkeypatch.setattr("tests.server.Engine.models", lambda self, body: {"data": [{"id": "another"}]})
+        with pytest.raises(ConnectionError, match=r"serves \['another'\].*Nothing had been trained"):
+            trainer.train()
