@@ -17,7 +17,8 @@ from .padding import pad, padded_with_mask
 
 Tensors = Mapping[str, Any]  # A collator may return values of any type.
 
-BOOKKEEPING = ("labels", "prompts", "prompt_attention_mask", "own_sample", "filler")  # Never for the model.
+_HALVES = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
+BOOKKEEPING = ("labels", "prompts", "prompt_attention_mask", "own_sample", "filler", *_HALVES)  # Never for the model.
 _USUAL = ("input_ids", "attention_mask", "decoder_input_ids", *BOOKKEEPING)
 _PACKING = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -81,6 +82,16 @@ class CausalBatches:
             starts = (next((i for i in range(1, len(y)) if y[i] != IGNORE), len(y)) for y in labels)
             prompts = [row[:start] for row, start in zip(ids, starts, strict=True)]
         return _with_own_keys([self.row(*parts) for parts in zip(ids, labels, prompts, strict=True)], batch, places)
+
+
+class BatchesInHalves(CausalBatches):
+    """Hooks can also read each row as a prompt and a completion, as in TRL's `DistillationTrainer`."""
+
+    def shown(self, rows: Sequence[Row]) -> dict[str, Any]:
+        multiple = self.pad_to_multiple_of
+        prompts = padded_with_mask([row.prompt for row in rows], self.pad_id, left=True, multiple=multiple)
+        answers = padded_with_mask([row.input_ids[len(row.prompt) :] for row in rows], self.pad_id, multiple=multiple)
+        return super().shown(rows) | dict(zip(_HALVES, (*prompts, *answers), strict=True))
 
 
 class Seq2SeqBatches(CausalBatches):

@@ -176,6 +176,8 @@ def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: in
     causal = not model.config.is_encoder_decoder
     config = copy.deepcopy(sampling.config)
     config.update(use_cache=True, max_new_tokens=min(map(sampling.room, prompts)))
+    if config.do_sample and config.top_k is None:  # It would be 50.
+        config.top_k = 0
     config.decoder_start_token_id = None if causal else model.config.decoder_start_token_id
     ids, mask = (x.to(sampling.device) for x in padded_with_mask(prompts, config.pad_token_id or 0, left=causal))
     devices: dict[str, Any] = (

@@ -23,9 +23,11 @@ class TopK:
     log_probs: Tensor
     vocab: int
     tail: bool = True
+    log_tail: Tensor | None = None  # `[tokens, 1]`, from a teacher whose whole distribution was at hand.
 
     def __getitem__(self, rows: slice) -> "TopK":
-        return replace(self, ids=self.ids[rows], log_probs=self.log_probs[rows])
+        log_tail = None if self.log_tail is None else self.log_tail[rows]
+        return replace(self, ids=self.ids[rows], log_probs=self.log_probs[rows], log_tail=log_tail)
 
     def has_broken_states(self) -> Tensor:
         return self.log_probs.amax(-1).isfinite().all().logical_not()
@@ -44,6 +46,8 @@ def top_k_divergence(divergence: Divergence, logits: Tensor, teacher: TopK) -> t
 
     log_p = teacher.log_probs.to(logits)
     teachers_tail = (1 - row_sum(log_p.exp())).clamp_min(_LEAST_TAIL).log()
+    if teacher.log_tail is not None:
+        teachers_tail = teacher.log_tail.to(logits)
     empty = torch.cat([ids == vocab, tail == -math.inf], 1)
     log_p = torch.cat([log_p, teachers_tail], 1).masked_fill(empty, -math.inf).log_softmax(-1)
     log_q = torch.cat([top, tail], 1).log_softmax(-1)

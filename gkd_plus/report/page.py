@@ -26,7 +26,8 @@ def write_report(folders: list[Path], output: Path | None = None) -> Path:
     page = template.render(
         runs=runs,
         metrics=list(dict.fromkeys(name for run in runs for name in run.task_metrics)),
-        same_prompts=len({tuple(row["prompt"] for row in run.columns[0].rows) for run in runs if run.columns}) < 2,
+        same_prompts=len({tuple(sorted(row["prompt"] for row in run.columns[0].rows)) for run in runs if run.columns})
+        < 2,
         warnings=[(run.name, warning) for run in runs for warning in _warnings(run)],
         leading=leading,
         others=others,

@@ -149,7 +149,8 @@ class Parts:
     def loss_evaluation(self, sampler: EvaluationSampler | None) -> LossEvaluation:
         step = self.step
         if self.learning is not None:  # Its term holds only for rollouts. The divergence takes its place.
-            plain = replace(self.divergence, distill_weight=self.plan.args.distill_weight, may_rest=False)
+            weight = self.plan.args.distill_weight if self.own_loss is None else 0.0
+            plain = replace(self.divergence, distill_weight=weight, may_rest=False)
             step = step.apart([plain if t is self.divergence else t for t in step.terms if t is not self.learning.term])
         return LossEvaluation(step, sampler if self.plan.scores_any_row else None)
 

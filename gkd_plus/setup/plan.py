@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from ..data.batches import CausalBatches, Seq2SeqBatches
+from ..data.batches import BatchesInHalves, CausalBatches, Seq2SeqBatches
 from ..data.collator import pad_id
 from ..data.formats import Example, read_example
 from ..data.images import without_marks
@@ -127,7 +127,8 @@ class Plan:
         if self.student.config.is_encoder_decoder:
             return Seq2SeqBatches(pad_id(self.student.tokenizer))
         multiple = self.args.pad_to_multiple_of  # TRL's `auto` is only settled once there is a student.
-        return CausalBatches(pad_id(self.student.tokenizer), None if multiple == "auto" else multiple)
+        kind = BatchesInHalves if hasattr(self.args, "max_completion_length") else CausalBatches
+        return kind(pad_id(self.student.tokenizer), None if multiple == "auto" else multiple)
 
     def require(self, need: str, option: str) -> None:
         """Refuse `option` unless the teacher provides what it needs."""

@@ -129,6 +129,10 @@ def _check_teachers(plan: Plan) -> None:
         plan.require(LOGITS, "`distill_weight`")
     if plan.generation is not None and plan.generation.seq_kd:
         plan.require(COMPLETIONS, "`seq_kd`")
+    if args.ce_weight and plan.generates and plan.options.lmbda == 1:
+        notes.append(
+            "`ce_weight` has no effect in training while `lmbda` is 1: the student's own samples never get it."
+        )
     if args.hidden_weight:
         plan.require(STATES, "`hidden_weight`")
     for teacher in plan.teachers:

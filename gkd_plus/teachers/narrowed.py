@@ -41,9 +41,10 @@ class NarrowedTeacher(WrappingTeacher):
             ids = torch.empty(len(logits.hidden), min(self.k, vocab), dtype=torch.long, device=device)
         else:
             ids = to_device([row.labels[i] for row in rows for i in row.supervised], device, torch.long)[:, None]
-        log_probs = torch.empty(ids.shape, device=device)
+        log_probs, log_tail = torch.empty(ids.shape, device=device), torch.empty(len(ids), 1, device=device)
         for block, whole in log_prob_blocks(logits, vocab):
             if self.k:
                 ids[block] = whole.topk(ids.shape[1]).indices
             log_probs[block] = whole.gather(1, ids[block])
-        return TopK(ids, log_probs, vocab, self.tail)
+            log_tail[block] = whole.scatter_(1, ids[block], -torch.inf).logsumexp(-1, keepdim=True)
+        return TopK(ids, log_probs, vocab, self.tail, log_tail)

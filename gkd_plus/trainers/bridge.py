@@ -310,7 +310,7 @@ class Bridge(StudentSaving, Stopping):
 
     @_hook
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
+        if "loss" in logs or ("train_runtime" in logs and self.state.global_step > self._globalstep_last_logged):
             self._add_to_log(logs)
         for watch in self._watches:
             for warning in watch.observe(self.state.global_step, logs):

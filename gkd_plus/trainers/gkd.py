@@ -128,7 +128,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
                 peft_config=adapter_config(plan, model, peft_config),
             )
-        self._connect(build_parts(plan, self.model, self.accelerator))
+        self._connect(build_parts(plan, self.model, self.accelerator, args.router_aux_loss_coef or 0.0))
 
     def _overridden(self, name: str) -> Callable | None:
         """A subclass's own version of one of TRL's static methods."""
