@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar, cast
 from uuid import uuid4
@@ -108,6 +108,15 @@ def on_all_ranks(error: E) -> E:
 
 def is_on_all_ranks(error: BaseException) -> bool:
     return world_size() == 1 or "on_all_ranks" in vars(error)
+
+
+@contextmanager
+def on_first_rank(context: AbstractContextManager[None]) -> Iterator[None]:
+    """Rank 0 alone enters the `context`. If it cannot, all ranks raise."""
+    with ExitStack() as stack:
+        with together():
+            stack.enter_context(context if rank() == 0 else nullcontext())
+        yield
 
 
 def main_first(work: Callable[[], T]) -> T:

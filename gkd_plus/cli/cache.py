@@ -8,7 +8,8 @@ from datasets import Dataset
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from ..data.collator import RowCollator, RowReader
-from ..distributed import rank
+from ..distributed import on_first_rank, rank
+from ..output.lock import locked
 from ..setup.encoders import as_teacher_sees, encoder_of, prepared_rows, teacher_prompt
 from ..setup.plan import Plan
 from ..setup.sampling import sampling_of
@@ -45,8 +46,9 @@ def cache(recipe: Recipe) -> None:
     one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
     precision = {"mixed_precision": args.mixed_precision, "deepspeed_plugin": args.deepspeed_plugin}
     accelerator = Accelerator(gradient_accumulation_plugin=one_batch, **precision)
-    for teacher in plan.teachers:
-        _write(plan, teacher, root / (teacher.id or ""), plan.splits_for(teacher, splits), accelerator)
+    with on_first_rank(locked(root, "teacher_cache_dir")):
+        for teacher in plan.teachers:
+            _write(plan, teacher, root / (teacher.id or ""), plan.splits_for(teacher, splits), accelerator)
 
 
 def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], accelerator: Accelerator) -> None:

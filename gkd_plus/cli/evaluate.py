@@ -16,6 +16,8 @@ from ..setup.encoders import prepared_rows
 from ..setup.metric_checks import check_own_metrics
 from ..setup.options import upgraded
 from ..setup.rollout_options import RewardOptions
+from ..teachers.compatibility import describe
+from ..teachers.loading import loading_kwargs
 from ..trainers.bridge import Bridge
 from ..trainers.gkd import GKDConfig, GKDTrainer
 from .recipe import Recipe
@@ -35,6 +37,9 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     student = student or recipe.args.output_dir
     if Path(student).is_dir() and not any(Path(student).glob("*config.json")):
         raise ValueError(f"There is no saved model in {student}. Train first, or point `--student` at one.")
+    describe(
+        student, loading_kwargs(recipe.args.model_init_kwargs, recipe.args.trust_remote_code)
+    )  # One that is missing is named before the base is scored.
     run = Path(recipe.args.output_dir)
     _, held_out = recipe.datasets(scored_run=_run_of(Path(student)) or run)
     if held_out is None:

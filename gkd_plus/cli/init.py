@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,9 @@ def init(
     machine = machine or Machine.here()
     seq2seq = describe(student, None).config.is_encoder_decoder
     config: type = Seq2SeqGKDConfig if seq2seq else GKDConfig
-    args = config(f"runs/{output.stem}", use_cpu=True, bf16=False, lmbda=1.0, max_new_tokens=1, dataset_columns=columns)
+    args = config(
+        _free_folder(output.stem), use_cpu=True, bf16=False, lmbda=1.0, max_new_tokens=1, dataset_columns=columns
+    )
     use_one_gpu(args)
     plan = make_plan(args, student, teacher, seq2seq=seq2seq)
     data = _look_at(plan, source)
@@ -92,6 +95,12 @@ def init(
         print(f"Warning: this needs about {place.gib:.0f} GiB, which may not fit on {machine}. Try a smaller teacher.")
     command = _command("seq2seq" if seq2seq else "gkd", output, machine, place)
     print(printable(f"Wrote {output}. Train with:\n\n  {command}"))
+
+
+def _free_folder(name: str) -> str:
+    """One that exists may hold the student, or another recipe's run."""
+    folders = chain([f"runs/{name}"], (f"runs/{name}-{number}" for number in count(2)))
+    return next(folder for folder in folders if not any(Path(folder).glob("*")))
 
 
 def _look_at(plan: Plan, source: str) -> Data:

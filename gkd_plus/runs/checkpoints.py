@@ -13,9 +13,10 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import TrainOutput
 
 from .._compat import saving_on_any_rank, shadowed
-from ..distributed import any_rank, full_shape, main_first, note, reshard, together
+from ..distributed import any_rank, full_shape, main_first, note, on_first_rank, reshard, together
 from ..models.projections import PREFIX, load_projections, save_projections
 from ..output.folder import RunFolder
+from ..output.lock import locked
 from . import resuming
 from .disk import naming_a_full_disk, refuse_unless_writable
 from .integrity import checkpoint_to_resume, checkpoints, damage, finished_step, missing_state
@@ -64,7 +65,11 @@ class SafeCheckpoints(Trainer):
                 # No variable may hold the parameters: it would keep them whole after FSDP has sharded them.
                 size = sum(full_shape(p).numel() * p.element_size() for p in self.model.parameters() if p.requires_grad)
                 refuse_unless_writable(Path(self.args.output_dir), size)
-        checkpoint = self._resolve_checkpoint(resume_from_checkpoint)
+        with on_first_rank(locked(Path(self.args.output_dir), "output_dir")):
+            return super().train(self._checked_checkpoint(resume_from_checkpoint), *args, **kwargs)
+
+    def _checked_checkpoint(self, wanted: str | bool | None) -> str | None:
+        checkpoint = self._resolve_checkpoint(wanted)
         if checkpoint:
             self._follow_data_rules(rules_of_checkpoint(Path(checkpoint)))
         self.__dict__.pop("_run_settings", None)
@@ -73,7 +78,7 @@ class SafeCheckpoints(Trainer):
                 settings = self._run_settings
                 if checkpoint:
                     compare_with_record(Path(checkpoint), settings)
-        return super().train(checkpoint, *args, **kwargs)
+        return checkpoint
 
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:
         if not wanted:

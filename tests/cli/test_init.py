@@ -96,3 +96,9 @@ def test_the_wheel_has_the_recipes_and_the_page():
     names = set(zipfile.ZipFile(next(Path("dist").glob("*.whl"))).namelist())
     assert names >= {"gkd_plus/report/page.html", *(f"gkd_plus/shipped/{path}" for path in shipped_files())}
     assert "gkd_plus/shipped/recipes/data/sums_test.jsonl" in names
+
+
+def test_the_run_gets_a_folder_that_is_free(zoo):
+    run(["shrink", str(zoo / "teacher"), "runs/recipe", "--layers", "1"])
+    run(["init", "--student", "runs/recipe", "--teacher", str(zoo / "teacher"), "--data", write([{"question": "a"}])])
+    assert yaml.safe_load(Path("recipe.yaml").read_text())["output_dir"] == "runs/recipe-2"

@@ -30,7 +30,7 @@ def gkd(zoo, out):
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def finished(trainer):
@@ -248,3 +248,15 @@ def test_a_disk_that_fills_up_is_named_and_the_run_resumes(gkd, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     gkd(max_steps=4).train(resume_from_checkpoint=True)
     assert json.loads((out / "checkpoint-4/gkd_plus_run.json").read_text())["format_version"] == 1
+
+
+def test_a_second_job_in_a_live_folder_is_refused(gkd, out):
+    class Intrudes(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            before = contents(out)
+            with pytest.raises(ValueError, match="Another job is writing"):
+                gkd().train()
+            assert contents(out) == before
+
+    gkd(trainer={"callbacks": [Intrudes()]}).train()
+    assert gkd().train().global_step == 1
