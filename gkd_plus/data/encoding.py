@@ -1,6 +1,6 @@
 """Turns rows into token ids, labels and a prompt to generate from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
@@ -93,6 +93,10 @@ class Encoder:
 
     def images_of(self, cells: Item) -> tuple[Picture, ...]:
         return ()
+
+    def stamp(self, rows: Iterable[Item]) -> str:
+        """It changes with whatever the rows only name, so that their tokens are not taken from a stale cache."""
+        return ""
 
     def __call__(self, rows: Sequence[Item], indices: Sequence[int], split: str = "batch") -> list[Encoded]:
         results, waiting, size = [], [], 0

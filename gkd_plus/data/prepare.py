@@ -100,6 +100,7 @@ def tokenized(
     if not len(dataset):
         raise ValueError(f"The {split} set is empty.")
     encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)
+    encode = partial(encode, stamp=encoder.stamp(undecoded(dataset)))
     size, columns = rows_at_once(dataset), dataset.column_names
     mapped = undecoded(dataset).map(
         encode,
@@ -148,6 +149,7 @@ def _encode_batch(
     encoder: Encoder,
     split: str,
     formatting_func: Callable[[dict], str] | None,
+    stamp: str = "",  # It keys the cache.
 ) -> dict[str, list]:
     rows = [dict(zip(batch, values, strict=True)) for values in zip(*(batch[name] for name in batch), strict=True)]
     if formatting_func is not None:

@@ -1,7 +1,11 @@
 """Encodes rows that may hold images."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import xxhash
 
 from ..pictures import Picture
 from .causal_encoding import CausalEncoder
@@ -76,6 +80,14 @@ class VisionEncoder(CausalEncoder):
     def images_of(self, cells: Item) -> tuple[Picture, ...]:
         example = self.read(cells)
         return () if example is None else example.images
+
+    def stamp(self, rows: Iterable[Item]) -> str:
+        digest = xxhash.xxh3_64()
+        for row in rows:
+            with suppress(ValueError, OSError):  # Encoding names such a row.
+                for stat in (each.source.stat() for each in self.images_of(row) if isinstance(each.source, Path)):
+                    digest.update(f"{stat.st_size} {stat.st_mtime_ns} ".encode())
+        return digest.hexdigest()
 
     def draft(self, example: Example) -> Draft:
         if not example.images or example.messages is None or self.eyes is None:

@@ -2,7 +2,7 @@
 
 import glob
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,7 @@ class Export:
     metrics: list[str] = field(default_factory=list)
     uses_cache: bool = True
     has_new_stop_token: bool = False
+    processor_files: Mapping[str, bytes] = field(default_factory=dict)  # Of a processor that the run does not load.
 
 
 class Publishing(SafeCheckpoints):
@@ -67,6 +68,8 @@ class Publishing(SafeCheckpoints):
         with self.run_folder.writing() if self._is_run_folder(folder) else nullcontext(folder) as place:
             before = files_in(place)  # A checkpoint has other files already.
             (place / inside).mkdir(parents=True, exist_ok=True)
+            for name, content in self._export.processor_files.items() if self._export else ():
+                (place / inside / name).write_bytes(content)
             yield place / inside
             text = users_card or card_text(place / inside, self._results(), self._card_fields).encode()
             (place / inside / CARD).write_bytes(text)  # PEFT has written one, or edited the user's.

@@ -22,6 +22,7 @@ from ..models.tying import untie_replaced_layers
 from ..runs.integrity import checkpoints
 from ..runs.publishing import Export
 from ..teachers.adapters import CONFIG, find_adapter
+from ..teachers.compatibility import processor_files
 from .launch import uses_fsdp, uses_zero3
 from .plan import Plan
 from .refusals import refuse_to_overwrite_base
@@ -88,7 +89,8 @@ def _began_with_frozen_head(plan: Plan) -> bool:
 
 def export_of(plan: Plan) -> Export:
     has_new_stop = bool(set(plan.compatibility.stop_ids) - set(plan.own_stop_ids)) and plan.has_turns
-    return Export(plan.student.name, plan.teacher_name, [m.name for m in plan.metrics], plan.uses_cache, has_new_stop)
+    metrics, files = [each.name for each in plan.metrics], {} if plan.student.eyes else processor_files(plan.student)
+    return Export(plan.student.name, plan.teacher_name, metrics, plan.uses_cache, has_new_stop, files)
 
 
 def ready_student(plan: Plan, student: PreTrainedModel) -> None:

@@ -1,6 +1,7 @@
 """Checks a student against a teacher from their configs and tokenizers, before any weights load."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from transformers import (
@@ -88,6 +89,13 @@ def find_processor(model: ModelInfo, **settings: Any) -> ProcessorMixin | None:
         return AutoProcessor.from_pretrained(home[0], **hub_kwargs(home[1]), trust_remote_code=trust, **settings)
     except ImportError as error:
         raise ValueError(f"The processor of {model.name} needs `pip install 'gkd-plus[vision]'`: {error}") from None
+
+
+def processor_files(model: ModelInfo) -> dict[str, bytes]:
+    """Without them a model that takes images cannot be served, even if it was trained on text alone."""
+    names = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+    home = _first_with(model.homes, *names) if model.takes_images else None
+    return {name: Path(path).read_bytes() for name in names if home and (path := find_file(home[0], name, home[1]))}
 
 
 def _first_with(homes: list[tuple[str, dict[str, Any]]], *files: str) -> tuple[str, dict[str, Any]] | None:

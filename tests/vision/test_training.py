@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import trl
 from datasets import Dataset
+from PIL import Image
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
@@ -249,3 +251,17 @@ def test_a_run_that_was_set_up_for_text_refuses_an_image(zoo, tmp_path):
     with pytest.raises(ValueError, match="row 0.*set up for text"):
         tiny.gkd(zoo, tmp_path, "gemma3", "gemma3_teacher").evaluate(ROWS)
     assert tiny.gkd(zoo, tmp_path, "gemma3", "gemma3_teacher", seeing.rows([0, 0])).evaluate(ROWS)["eval_loss"] > 0
+
+
+def test_a_student_that_trains_on_text_keeps_its_processor(zoo, tmp_path):
+    tiny.gkd(zoo, tmp_path, "idefics3", "idefics3_teacher").save_model()
+    saved, own = (AutoProcessor.from_pretrained(folder) for folder in (tmp_path, zoo / "idefics3"))
+    assert (saved.image_seq_len, saved.image_processor.to_dict()) == (own.image_seq_len, own.image_processor.to_dict())
+
+
+def test_an_image_that_was_replaced_is_read_again(zoo, tmp_path):
+    flags = ["inspect", f"--model_name_or_path={zoo / 'idefics3'}", f"--dataset_name={write_rows(tmp_path)}"]
+    run([*flags, f"--teacher_model_name_or_path={zoo / 'idefics3_teacher'}"])
+    Image.fromarray(np.full((8, 8), 4095, np.uint16)).save(tmp_path / "data/pictures/0-0.png")
+    with pytest.raises(ValueError, match="line 1.*16-bit values reach only 4,095"):
+        run([*flags, f"--teacher_model_name_or_path={zoo / 'idefics3_teacher'}"])
