@@ -8,7 +8,7 @@ from pathlib import Path
 import transformers
 
 from ..data.prepare import Rows
-from ..distributed import main_first
+from ..distributed import main_first, note
 from ..output.folder import RunFolder
 from ..report.results import read_run
 from ..report.summary import summary
@@ -91,7 +91,10 @@ def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, di
     rows = prepared_rows(plan, held_out, "eval")
     check_own_metrics(plan, rows)
     base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
-    results = {"base": _sample_metrics(base, "base")}
+    start = Path(recipe.model.model_name_or_path).resolve()
+    if is_replaced := start == _run_of(Path(student).resolve()):
+        note("The student was saved over the model that it started from, so there is no base to score.")
+    results = {} if is_replaced else {"base": _sample_metrics(base, "base")}
     teachers = {"teacher": base.teachers_sample_metrics()} if base.distillation_parts.writing_teacher else {}
     loaded = {} if plan.student.eyes else {"processing_class": base.processing_class}
     if base.teacher_model is not None:

@@ -130,6 +130,11 @@ class Recipe:
             key = partial(question_key, columns=args.dataset_columns)
         recorded = None if scored_run is None else recorded_split(scored_run)
         if size and not args.has_first_rules:
+            if scored_run is not None and not recorded and rules_of_run(scored_run):
+                raise ValueError(
+                    f"The run in {scored_run} has no record of held-out prompts, so `test_split_size` may pick "
+                    "rows that it was trained on. Name unseen rows with `eval_dataset_name`."
+                )
             return split_by_hash(train, size, key, recorded)
         if size:
             train, drawn = split_at_random(train, size, args.seed, is_mixture=not self.script.dataset_name)

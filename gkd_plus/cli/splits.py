@@ -1,13 +1,14 @@
 """A recipe's training and evaluation rows, which share no prompt, and the record of which were held out."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from datasets import Dataset
 from transformers import TrainerCallback, TrainingArguments, set_seed
 
-from ..data.held_out import Key, chosen, keeping, keys_of
+from ..data.held_out import Key, chosen, keeping, keys_of, own
 from ..data.prepare import Rows
 from ..distributed import note
 from ..output.data_rules import FIRST, rules_in_file
@@ -29,9 +30,16 @@ class Splits:
 def split_by_hash(rows: Dataset, size: float, key: Key, recorded: frozenset[str] | None) -> Splits:
     keys = keys_of(rows, key)
     held = frozenset(chosen(keys, size)) if recorded is None else recorded
-    if held.isdisjoint(keys):
+    if held.isdisjoint(map(own, keys)):
         raise ValueError(f"The data have none of the prompts that {FILE} says were held out. Set `eval_dataset_name`.")
-    return Splits(keeping(rows, keys, lambda each: each not in held), keeping(rows, keys, held.__contains__), held)
+    train, held_out = keeping(rows, keys, _is_free_of(held)), keeping(rows, keys, lambda each: own(each) in held)
+    if neither := len(rows) - len(train) - len(held_out):
+        note(f"{neither:,} conversations answer a held-out prompt in an earlier turn, and are left out.")
+    return Splits(train, held_out, held)
+
+
+def _is_free_of(held: frozenset[str]) -> Callable[[str], bool]:
+    return lambda key: held.isdisjoint(key.split())
 
 
 def split_at_random(rows: Dataset, size: float, seed: int, is_mixture: bool) -> list[Dataset]:
@@ -41,10 +49,10 @@ def split_at_random(rows: Dataset, size: float, seed: int, is_mixture: bool) -> 
 
 
 def without_held_out_prompts(train: Rows, held_out: Rows, key: Key) -> Splits:
-    held = frozenset(keys_of(held_out, key)) - {""}
+    held = frozenset(map(own, keys_of(held_out, key))) - {""}
     if not isinstance(train, Dataset):
-        return Splits(train.filter(lambda row: key(row) not in held), held_out, held)
-    kept = keeping(train, keys_of(train, key), lambda each: each not in held)
+        return Splits(train.filter(lambda row: held.isdisjoint(key(row).split())), held_out, held)
+    kept = keeping(train, keys_of(train, key), _is_free_of(held))
     if len(train) and not len(kept):
         raise ValueError(
             "Every training prompt is also an evaluation prompt, so no score would be of unseen rows. Give "
@@ -58,9 +66,12 @@ def without_held_out_prompts(train: Rows, held_out: Rows, key: Key) -> Splits:
 def without_trained_prompts(splits: Splits, key: Key, recorded: frozenset[str] | None) -> Splits:
     """For a student that is trained already, on all training rows but the `recorded` ones."""
     if not (isinstance(splits.train, Dataset) and isinstance(splits.held_out, Dataset)):
+        if recorded is None or not recorded >= {own(each) for each in keys_of(splits.held_out, key)} - {""}:
+            note("Warning: the training data are a stream, so the evaluation prompts are not compared with them.")
         return splits
-    trained = set(keys_of(splits.train, key)) - {"", *(recorded or ())}
-    unseen = keeping(splits.held_out, keys_of(splits.held_out, key), lambda each: each not in trained)
+    rows = filter(_is_free_of(recorded or frozenset()), keys_of(splits.train, key))
+    trained = {each for keys in rows for each in keys.split()}
+    unseen = keeping(splits.held_out, keys_of(splits.held_out, key), lambda each: own(each) not in trained)
     if len(unseen) == len(splits.held_out):
         return splits
     if len(unseen):

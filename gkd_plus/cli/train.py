@@ -38,6 +38,7 @@ def train(job: str, argv: list[str] | None = None) -> None:
 
 def _train_and_save(recipe: Recipe, training: Rows, held_out: Rows | None) -> None:
     args, resume = recipe.args, recipe.checkpoint()
+    args.resume_from_checkpoint = args.resume_from_checkpoint if resume else False
     if recipe.metrics and recipe.samples is None and not resume:
         args.eval_on_start = True  # The base model's score is what the student's is compared with.
     evaluates = args.eval_strategy != "no" or args.eval_on_start or args.do_eval or bool(recipe.metrics)

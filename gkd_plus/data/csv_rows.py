@@ -79,9 +79,15 @@ def _is_title(opening: str, below: str, usual: str) -> bool:
     """It has one filled cell. A comma in its words has a space after it, which the header's commas have not."""
     if set(_filled(opening, usual)) & set(COLUMNS):
         return False
+    if opening.startswith(tuple(_DELIMITERS)) and not set(_filled(below, usual)) & set(
+        COLUMNS
+    ):  # pandas gives its index a column without a name.
+        return False
     header = _filled(below, usual)
-    words = opening if ", " in below or len(header) < 2 else opening.replace(", ", " ")
-    return len(_filled(words, usual)) == 1 and (len(header) > 1 or bool(set(header) & set(COLUMNS)))
+    is_named = bool(set(header) & set(COLUMNS))
+    is_prose = f"{_delimiter(below, usual)} " in below
+    words = opening if is_prose or len(header) < 2 else opening.replace(", ", " ")
+    return len(_filled(words, usual)) == 1 and (is_named or (len(header) > 1 and not is_prose))
 
 
 def _may_be_several_rows(cells: list[str], columns: int) -> bool:

@@ -26,11 +26,24 @@ def key_of(*parts: Any) -> str:
 
 
 def prompt_key(row: Item, columns: Mapping[str, str] | None, text_field: str = "text") -> str:
-    """It is the same in any format, and whatever the answer. A blank row has an empty one."""
+    """It is the same in any format, and whatever the answer. A blank row has an empty one.
+
+    A conversation also answers earlier prompts. Their keys follow its own, each after a space.
+    """
     with suppress(ValueError, OSError):  # Encoding will name such a row.
-        example = ImageReader(fetches=True).read(row, columns, text_field)
-        return "" if example is None else key_of(_asked(example), list(map(_image_key, example.images)))
+        if (example := ImageReader(fetches=True).read(row, columns, text_field)) is None:
+            return ""
+        keys = [key_of(list(map(_image_key, example.images)))]
+        for part in _asked(example):
+            keys.append(key_of(keys[-1], part))
+        roles = [turn["role"] for turn in example.messages or ()]
+        return " ".join([keys[-1], *(key for key, role in zip(keys[:-1], roles, strict=False) if role == "assistant")])
     return key_of(repr(row))
+
+
+def own(key: str) -> str:
+    """That of the row's last prompt alone."""
+    return key.partition(" ")[0]
 
 
 def _image_key(image: Picture) -> str:
@@ -45,7 +58,7 @@ def _asked(example: Example) -> list[Any]:
     if example.input_ids is not None:
         ids, labels = example.input_ids, example.labels or []
         unlabelled = [token for token, label in zip(ids, labels, strict=False) if label == IGNORE]
-        return unlabelled if len(labels) == len(ids) and len(unlabelled) > 1 else ids
+        return [unlabelled if len(labels) == len(ids) and len(unlabelled) > 1 else ids]
     if example.messages is None:
         return [" ".join((example.prompt or example.text or "").split())]
     turns = list(example.messages[: example.prompt_turns])
@@ -63,7 +76,7 @@ def keys_of(dataset: Rows, key: Key) -> list[str]:
 
 def chosen(keys: Collection[str], size: float) -> set[str]:
     """The prompts to hold out. Whether one is among a share depends on it alone, so the data may grow."""
-    ordered = sorted(set(keys) - {""})
+    ordered = sorted(set(map(own, keys)) - {""})
     count = sum(int(key, 16) < size * 2**64 for key in ordered) if size < 1 else int(size)
     if len(ordered) < 2 or not 0 < size < len(ordered):
         raise ValueError(

@@ -57,6 +57,11 @@ class RunFolder:
         earlier = [name for name in names if not _goes_on(name, resumed_step)]
         inputs = [path.resolve() for path in read_from if path.exists()]
         read = [name for name in earlier if self._is_read(name, inputs)]
+        if checkpoints := [name for name in read if _OF_A_STEP.fullmatch(name)]:
+            raise ValueError(
+                f"This run reads {self.path / checkpoints[0]}, which would be taken for a checkpoint of its own. "
+                "Choose another `output_dir`."
+            )
         self._aside = None if self.claimed else self._aside
         self._set_aside([name for name in earlier if name not in read], read)
         if self._aside is not None and (self.path / FILE).exists():

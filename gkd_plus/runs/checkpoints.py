@@ -29,6 +29,7 @@ class SafeCheckpoints(Trainer):
 
     _read_from: Sequence[str] = ()  # The names of the models that the run has loaded.
     _folder: RunFolder | None = None
+    _trial: object = None  # Trainer sets it, in a search for hyperparameters.
     _finished_already = _save_has_failed = False
     _loading: str | None = None  # The checkpoint that is being resumed from.
 
@@ -98,7 +99,7 @@ class SafeCheckpoints(Trainer):
         with together():
             resuming.refuse_without_optimizer(found)
             resuming.refuse_another_layout(found, layout, self.args, self.is_fsdp_enabled)
-            resuming.refuse_another_rank(found, self.model)
+            resuming.refuse_another_adapter(found, self.model)
         return str(found)
 
     def _name_skipped_checkpoints(self, chosen: Path | None) -> None:
@@ -169,6 +170,12 @@ class SafeCheckpoints(Trainer):
                     if (folder.path / name).exists():
                         shutil.copy(folder.path / name, place)
                 write()
+
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        is_best: bool = super()._determine_best_metric(*args, **kwargs)
+        # Trainer would remember this score without its weights, and no later checkpoint could beat it.
+        self.control.should_save |= is_best and self.args.load_best_model_at_end
+        return is_best
 
     def _checkpoint_folder(self, trial: object) -> Path:
         return Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")

@@ -3,8 +3,9 @@
 import glob
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils.hub import PushInProgress, hf_api
 
 from .._compat import shadowed
-from ..output.folder import files_in
+from ..output.folder import RunFolder, files_in
 from ..report.card import CARD, card_text, may_write_card, write_cards
 from ..report.results import Run
 from ..rollouts import reused
@@ -60,12 +61,23 @@ class Publishing(SafeCheckpoints):
     def _is_run_folder(self, folder: Path) -> bool:
         return folder.resolve() == self.run_folder.path.resolve()
 
+    @cached_property
+    def _other_folders(self) -> dict[Path, RunFolder]:
+        return {}
+
+    def _writing_to(self, folder: Path) -> AbstractContextManager[Path]:
+        if self._is_run_folder(folder):
+            return self.run_folder.writing()
+        if folder == self._checkpoint_folder(self._trial):
+            return nullcontext(folder)
+        return self._other_folders.setdefault(folder.resolve(), RunFolder(folder)).writing()
+
     @contextmanager
     def _writing_model(self, folder: Path, inside: str = "") -> Iterator[Path]:
         """Gives the place to write a model to that belongs `inside` that folder, and adds its card."""
         card = folder / inside / CARD
         users_card = None if may_write_card(card.parent) else card.read_bytes()
-        with self.run_folder.writing() if self._is_run_folder(folder) else nullcontext(folder) as place:
+        with self._writing_to(folder) as place:
             before = files_in(place)  # A checkpoint has other files already.
             (place / inside).mkdir(parents=True, exist_ok=True)
             for name, content in self._export.processor_files.items() if self._export else ():

@@ -66,7 +66,7 @@ def base_settings(student: nn.Module) -> dict[str, str]:
     if not isinstance(student, PeftModel):
         return {"the kind of student": "a whole model"}
     config = student.active_peft_config
-    settings = {"the kind of student": "an adapter", "`lora_alpha`": f"{getattr(config, 'lora_alpha', 0):g}"}
+    settings = {"the kind of student": "an adapter"}
     if (fingerprint := loaded_fingerprint(student, frozen_only=True)) is not None:
         return settings | {"the checksum of the student's base": fingerprint}
     name = config.base_model_name_or_path or ""  # Its weights are sharded already.

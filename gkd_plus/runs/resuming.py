@@ -12,12 +12,15 @@ from ..teachers import adapters
 from .integrity import missing_state
 
 _PLAIN, _FSDP = "one process or DDP", "FSDP"
+_OF_AN_ADAPTER = (
+    "peft_type r lora_alpha use_rslora use_dora rank_pattern alpha_pattern target_modules modules_to_save".split()
+)
 
 
 def refusal(checkpoint: Path, why: str, fix: str) -> ValueError:
     return ValueError(
         f"This run cannot resume from {checkpoint}: {why}. {fix} Or leave out `resume_from_checkpoint`, and start a "
-        f"new run, which can begin with those weights (`model_name_or_path: {checkpoint}`)."
+        f"new run in another `output_dir`, which can begin with those weights (`model_name_or_path: {checkpoint}`)."
     )
 
 
@@ -48,9 +51,12 @@ def refuse_without_optimizer(checkpoint: Path) -> None:
         raise refusal(checkpoint, why, "Name a checkpoint that was saved without `save_only_model`.")
 
 
-def refuse_another_rank(checkpoint: Path, student: nn.Module) -> None:
-    if isinstance(student, PeftModel) and (checkpoint / adapters.CONFIG).is_file():
-        stored = json.loads((checkpoint / adapters.CONFIG).read_text()).get("r")
-        if stored != (now := getattr(student.active_peft_config, "r", stored)):
-            why = f"its adapter has rank {stored}, and this run's has rank {now}"
-            raise refusal(checkpoint, why, f"Set `lora_r` to {stored}.")
+def refuse_another_adapter(checkpoint: Path, student: nn.Module) -> None:
+    if not (isinstance(student, PeftModel) and (checkpoint / adapters.CONFIG).is_file()):
+        return
+    configs = json.loads((checkpoint / adapters.CONFIG).read_text()), student.active_peft_config.to_dict()
+    for name in _OF_AN_ADAPTER:
+        stored, now = (sorted(x) if isinstance(x := each.get(name), list | set) else x for each in configs)
+        if (stored or None) != (now or None):
+            why = f"its adapter has {'rank' if name == 'r' else f'`{name}`'} {stored}, and this run's has {now}"
+            raise refusal(checkpoint, why, "Put that back as it was.")

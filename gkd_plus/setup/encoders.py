@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import inf
 from typing import Any
 
 from ..alignment.rows import RowAligner
@@ -120,7 +119,7 @@ def _sft_encoder(plan: Plan, shared: dict[str, Any]) -> SftEncoder:
     args = plan.args
     splits_rows = args.packing and args.packing_strategy != "bfd"
     limit = None if splits_rows or args.has_first_rules else plan.positions
-    cut_at = args.max_length if args.max_length and not splits_rows and args.max_length <= (limit or inf) else None
+    cut_at = least(args.max_length, limit) if args.max_length and not splits_rows else None
     shared["budget"] = Budget(limit, cuts=False)
     return SftEncoder(
         **shared, completion_only=args.completion_only_loss, assistant_only=args.assistant_only_loss, cut_at=cut_at

@@ -19,8 +19,10 @@ from .._compat import create_model_from_path, keep_quantized_layout
 from ..distributed import note, world_size
 from ..models.dropout import turn_dropout_off
 from ..models.tying import untie_replaced_layers
+from ..output.data_rules import FIRST
 from ..runs.integrity import checkpoints
 from ..runs.publishing import Export
+from ..runs.record import rules_of_checkpoint
 from ..teachers.adapters import CONFIG, find_adapter
 from ..teachers.compatibility import processor_files
 from .launch import uses_fsdp, uses_zero3
@@ -80,11 +82,14 @@ def _training_the_head(plan: Plan, student: PreTrainedModel, config: PeftConfig)
 
 
 def _began_with_frozen_head(plan: Plan) -> bool:
-    """Whether the run may resume from a checkpoint that an earlier release saved."""
+    """Whether the run may resume from a checkpoint of an earlier release that has no head."""
     named = plan.args.resume_from_checkpoint
     saved = [Path(named)] if isinstance(named, str) and Path(named).is_dir() else checkpoints(plan.args.output_dir)
-    adapter = saved[0] / CONFIG if saved else None
-    return bool(adapter and adapter.is_file() and not json.loads(adapter.read_bytes()).get("modules_to_save"))
+    if named is False or not saved or rules_of_checkpoint(saved[0]) != FIRST or not (saved[0] / CONFIG).is_file():
+        return False
+    if is_frozen := not json.loads((saved[0] / CONFIG).read_bytes()).get("modules_to_save"):
+        note(f"The head stays frozen, as in {saved[0]}. In another `output_dir` it would learn the end of a turn.")
+    return is_frozen
 
 
 def export_of(plan: Plan) -> Export:

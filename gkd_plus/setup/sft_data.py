@@ -38,7 +38,9 @@ def sft_rows(plan: Plan, dataset: Rows, split: str, packing: bool) -> Rows:
         encoder = encoder_of(plan, training=True)
     function = None if "input_ids" in names else plan.formatting_func
     rows, length = prepare_dataset(dataset, encoder, split, args.dataset_num_proc, function), args.max_length
-    if packing and length is None:
+    if length is not None and not args.has_first_rules:
+        length = least(length, plan.positions)
+    elif packing and length is None:
         length = least(max(_BLOCK, _longest(rows)), plan.positions)
         if isinstance(rows, IterableDataset) and args.packing_strategy == "bfd":  # It would cut a longer row to come.
             rows = prepare_dataset(

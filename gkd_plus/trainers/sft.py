@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any
 
 import trl
+from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .._compat import around_trl_init, json_options, shadowed
@@ -17,6 +18,7 @@ from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, TokenOptions, u
 from ..setup.parts import build_parts
 from ..setup.plan import Plan
 from ..setup.planning import make_plan
+from ..setup.refusals import refuse_to_overwrite_base
 from ..setup.safe_config import UNSET, SafeConfig
 from ..setup.sft_data import is_left_to_trl, sft_rows, sft_splits
 from ..setup.teacher_plan import ModelSource, TeacherSource, listed_teachers
@@ -86,6 +88,8 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         elif left_to_trl:
             _refuse_options_of_a_step(args)
             super().__init__(model, args, data_collator, *data, processing_class, **trl_kwargs)
+            if isinstance(self.model, PeftModel):
+                refuse_to_overwrite_base(args.output_dir, self.model.config.name_or_path)
             return
         ours = data if data_collator is None else ()
         plan = self._plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=False, data=ours)

@@ -186,3 +186,10 @@ def test_batches_are_bounded_by_bytes_and_not_by_rows(monkeypatch):
     )
     assert len(prepare_dataset(data, CausalEncoder(TOKENIZER, Budget(32)), "train")) == 512
     assert max(sizes) <= 5000 + 3000 and rows_at_once(data) * 3000 < 2 * 20_000
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [(",Frage\n0,what\n1,who\n", "Frage"), ("Sentence\nGood; very good\nBad\n", "Sentence")]
+)
+def test_a_header_with_one_name_is_no_title(text, name):
+    assert [name in json.loads(row) for _, row in csv_rows(io.StringIO(text), "a.csv", ",")] == [True, True]

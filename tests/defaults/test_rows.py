@@ -100,3 +100,9 @@ def test_sft_trains_what_a_row_says(zoo, tmp_path, name):
     assert "river" in decode(asked["input_ids"]) and decode([y for y in asked["labels"] if y >= 0]) == "dog<|im_end|>\n"
     loss = decode([y for y in turns["labels"] if y >= 0])
     assert "red" in decode(turns["input_ids"]) and "red" not in loss and "cat" in loss and "blue" in loss
+
+
+@pytest.mark.parametrize("name", ["GKD", "SFT"])
+def test_a_length_above_the_models_limit_cuts_to_that_limit(zoo, tmp_path, name):
+    (row,) = build(name, zoo, tmp_path, [long_row(150)], max_length=1024).train_dataset
+    assert len(row["input_ids"]) == 256

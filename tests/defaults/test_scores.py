@@ -1,6 +1,7 @@
 """A score is of rows that were never trained on, and of the model that it names."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,28 @@ def test_a_sample_has_room_for_the_answer_unless_its_length_was_set(zoo, tmp_pat
     trainer.generation_config.eos_token_id = None
     assert trainer.evaluate()["eval_sample_length"] == longest
     assert ("Raise `max_new_tokens`" in caplog.text) == (length == 20)
+
+
+def test_no_conversation_trains_on_a_held_out_prompt_in_an_earlier_turn():
+    rows = [{"messages": tiny.chat(f"cat {n}", "dog", "bird", "tree")[:turns]} for n in range(20) for turns in (2, 4)]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    splits = parse_recipe("gkd", ["--dataset_name=a.jsonl", "--test_split_size=0.3"]).datasets()
+    train, held_out = ([read_example(row).messages for row in each] for each in splits)
+    assert any(len(turns) == 2 for turns in held_out)
+    assert train and not any(turns == other[: len(turns)] for turns in held_out for other in train)
+
+
+def test_eval_scores_no_row_and_no_model_under_a_false_name(zoo):
+    shutil.copytree(zoo / "student", "out"), write("a.jsonl", range(8)), write("b.jsonl", range(8, 10))
+    flags = [
+        "--model_name_or_path=out",
+        "--output_dir=out",
+        "--dataset_name=a.jsonl",
+        "--max_steps=1",
+        "--max_new_tokens=2",
+    ]
+    run(["sft", *flags])
+    with pytest.raises(ValueError, match="no record of held-out prompts"):
+        run(["eval", "--job=sft", *flags, "--test_split_size=3"])
+    run(["eval", "--job=sft", *flags, "--eval_dataset_name=b.jsonl"])
+    assert set(json.loads(Path("out/eval.json").read_text())) == {"format_version", "student"}

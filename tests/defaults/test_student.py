@@ -74,3 +74,16 @@ def test_dropout_is_not_taken_for_drift(zoo, tmp_path):
     )
     trainer.train()
     assert max(logged(trainer, "policy_drift")) < 1e-5
+
+
+def test_the_best_step_is_kept_though_no_checkpoint_was_due(zoo, tmp_path):
+    scores, seen = iter([0.1, 0.2, 0.9, 0.8]), []
+
+    def score(prompts):
+        seen.append(tiny.weights(trainer.model))
+        return [next(scores)]
+
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "sample_score", "eval_metrics": [score]}
+    trainer = build("GKD", zoo, tmp_path, trainer={"eval_dataset": tiny.chats(1, seed=1)}, **options)
+    torch.testing.assert_close(tiny.trained(trainer), seen[2], rtol=0, atol=0)

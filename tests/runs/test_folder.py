@@ -135,6 +135,8 @@ def test_a_resume_with_another_student_teacher_data_optimizer_or_schedule_is_ref
         "the student's base": {"student": "tied"},
         "has rank 2": {"trainer": {"peft_config": tiny.lora(r=4)}},
         "lora_alpha": {"trainer": {"peft_config": tiny.lora(lora_alpha=3)}},
+        "use_rslora": {"trainer": {"peft_config": tiny.lora(use_rslora=True)}},
+        "target_modules": {"trainer": {"peft_config": tiny.lora(target_modules=["q_proj"])}},
         "the kind of student": {"trainer": {}},
         "the checksum of the teacher": {"teacher": "tied_teacher"},
         "teacher_system_prompt": {"teacher_system_prompt": "cat"},
@@ -260,3 +262,19 @@ def test_a_second_job_in_a_live_folder_is_refused(gkd, out):
 
     gkd(trainer={"callbacks": [Intrudes()]}).train()
     assert gkd().train().global_step == 1
+
+
+def test_a_new_run_from_one_of_the_folders_checkpoints_is_refused(gkd, out):
+    gkd(max_steps=2).train()
+    before = contents(out)
+    with pytest.raises(ValueError, match="taken for a checkpoint of its own"):
+        gkd(str(out / "checkpoint-2")).train()
+    assert contents(out) == before
+
+
+def test_another_folder_holds_only_the_latest_student_and_loses_none(gkd, tmp_path):
+    gkd(trainer={"peft_config": tiny.lora()}).save_model(tmp_path / "other")
+    trainer = gkd()
+    trainer.save_model(tmp_path / "other"), trainer.train(), trainer.save_model(tmp_path / "other")
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "other").state_dict(), trainer.model.state_dict())
+    assert [path.name for path in tmp_path.glob("other/earlier/*/*.safetensors")] == ["adapter_model.safetensors"]
