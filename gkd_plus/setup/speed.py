@@ -69,6 +69,7 @@ def _compile_layers(args: TrainingArguments, model: nn.Module) -> None:
     modules = list(repeated_layers(model))
     if args.activation_checkpointing and any(weight.requires_grad for weight in model.parameters()):
         # A layer holds its own checkpoint, and the compiler skips a checkpoint that has our attention in it.
-        modules = [part for layer in modules for part in layer.children()]
+        # The whole layer is then compiled only for evaluation.
+        modules += [part for layer in modules for part in layer.children()]
     for module in modules:
         module.compile(backend=backend, mode=mode, dynamic=True)

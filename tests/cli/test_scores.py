@@ -99,12 +99,12 @@ def test_two_ranks_score_every_row_once(tmp_path, scored):
 def test_another_students_samples_do_not_replace_the_runs(zoo, tmp_path, scored, capsys):
     run(["gkd", *scored(lmbda=0, max_new_tokens=3)])
     run(["eval", *scored()])
-    own = read_run(tmp_path / "out")
+    own, results = read_run(tmp_path / "out"), (tmp_path / "out/eval.json").read_text()
     run(["eval", "--student", str(zoo / "tied"), *scored()])
     assert read_run(tmp_path / "out") == own and str(zoo / "tied") in capsys.readouterr().out
     other = read_run(tmp_path / "out/other_students/tied").score("student", "letters")
-    for folder, score in (("out", own.score("student", "letters")), ("out/other_students/tied", other)):
-        assert json.loads((tmp_path / folder / "eval.json").read_text())["student"]["letters"] == score.mean
+    assert json.loads((tmp_path / "out/other_students/tied/eval.json").read_text())["student"]["letters"] == other.mean
+    assert (tmp_path / "out/eval.json").read_text() == results
     run(["eval", "--student", str(shutil.copytree(zoo / "student", tmp_path / "tied")), *scored()])
     assert read_run(tmp_path / "out/other_students/tied").score("student", "letters") == other
     assert (tmp_path / "out/other_students/tied-2/eval.json").exists()

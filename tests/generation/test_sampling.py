@@ -4,7 +4,7 @@ from peft import get_peft_model
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from gkd_plus.evaluation.text import reference_scores, repetition
+from gkd_plus.evaluation.text import answer_match, reference_scores, repetition
 from gkd_plus.generation import decoding
 from gkd_plus.generation.decoding import can_decode
 from gkd_plus.generation.sampling import sample
@@ -137,7 +137,7 @@ def test_sources_follow_lmbda():
 
 def test_text_measures():
     assert reference_scores("Кошка спит", "кошка ест")["rougeL"] == 0.5
-    assert [reference_scores(text, "so #### 1,200")["answer_match"] for text in ("3 or 1200.0.", "1200 or 3", "")] == [
+    assert [answer_match(text, "so #### 1,200") for text in ("3 or 1200.0.", "1200 or 3", "")] == [
         1,
         0,
         0,

@@ -93,7 +93,7 @@ def test_a_recipe_names_its_rewards(zoo, tmp_path, monkeypatch):
     Path("mine.py").write_text("def short(completions):\n    return [-len(text) for text in completions]\n")
     Dataset.from_list([{"question": q, "answer": a} for q, a in tiny.pairs(4)]).to_json("rows.jsonl")
     recipe = {"model_name_or_path": str(zoo / "student"), "teacher_model_name_or_path": str(zoo / "teacher")}
-    recipe |= {"dataset_name": "rows.jsonl", "eval_dataset_name": "rows.jsonl", "output_dir": "run", "max_steps": 2}
+    recipe |= {"dataset_name": "rows.jsonl", "test_split_size": 1, "output_dir": "run", "max_steps": 2}
     recipe |= {"reward_funcs": ["mine.py:short", "token_f1"], "num_generations": 2, "num_iterations": 2}
     Path("recipe.yaml").write_text(json.dumps(recipe | {"max_completion_length": 4, "logging_steps": 1}))
     run(["distillation", "--config", "recipe.yaml"])
