@@ -24,6 +24,7 @@ class TopK:
     vocab: int
     tail: bool = True
     log_tail: Tensor | None = None  # `[tokens, 1]`, from a teacher whose whole distribution was at hand.
+    is_ranked: bool = True  # False if each id is only the target itself.
 
     def __getitem__(self, rows: slice) -> "TopK":
         log_tail = None if self.log_tail is None else self.log_tail[rows]

@@ -12,6 +12,7 @@ from .client import Client, ServerError
 from .scoring import HiddenStates, LogProbs, SglangLogProbs, VllmLogProbs
 
 _FIRST_PATIENCE = 20  # Seconds. A mistyped address should not cost the whole timeout.
+_WITHOUT_FINAL_NORM = ("kimi_linear", "mimo", "step")  # vLLM applies it only when it computes their logits.
 _PROBE = [3, 4, 5, 6], [2, 3]
 
 
@@ -47,9 +48,15 @@ def connect(
     is_sglang = card.get("owned_by") == "sglang"
     states = HiddenStates(client, card["id"], text.hidden_size, dtype)
     if not is_sglang and _pools(states):
+        if text.model_type.startswith(_WITHOUT_FINAL_NORM):
+            raise client.error(
+                f"gives a {text.model_type} model's states without their final norm. Serve it for generation."
+            )
         return Server(states, context)
     kind = SglangLogProbs if is_sglang else VllmLogProbs
-    log_probs = kind(client, card["id"], min(k, text.vocab_size), text.vocab_size)
+    log_probs = kind(
+        client, card["id"], min(k, text.vocab_size), text.vocab_size, card["id"] if card.get("parent") else None
+    )
     try:
         log_probs.score(*_PROBE)
     except ServerError as error:
@@ -57,7 +64,7 @@ def connect(
             f"{error} It was asked for its top {log_probs.k}. Lower `loss_top_k`, or start vLLM with `--max-logprobs "
             f"{log_probs.k}`. For an exact teacher, start it as docs/teachers.md shows."
         ) from None
-    return Server(log_probs, context and context - 1)  # It must have room to write one more token.
+    return Server(log_probs, context and context - (6 if is_sglang else 1))  # Each keeps so many tokens for itself.
 
 
 def _pools(states: HiddenStates) -> bool:

@@ -61,12 +61,13 @@ class LogProbs(ABC):
     model: str
     k: int
     vocab: int
+    adapter: str | None = None  # Its name on the server, if the teacher is one.
 
     path = ""
 
     def score(self, tokens: list[int], targets: Sequence[int]) -> Reply:
         tokens = tokens[: targets[-1] + 1]
-        reply = self.client.request(self.path, self._scoring(tokens))
+        reply = self.client.request(self.path, self._scoring(tokens, targets[0]))
         with self.client.reading(self.path):
             ranked, count = self._ranked(reply.json(), len(tokens), targets), self.k or 1
             if not self.k:
@@ -105,7 +106,7 @@ class LogProbs(ABC):
             raise ValueError(f"it has no token ids, or some that are not among the teacher's {self.vocab:,}")
 
     @abstractmethod
-    def _scoring(self, tokens: list[int]) -> dict[str, Any]: ...
+    def _scoring(self, tokens: list[int], first_target: int) -> dict[str, Any]: ...
 
     @abstractmethod
     def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]: ...
@@ -126,7 +127,7 @@ def _of_length(entries: list[Any], length: int) -> list[Any]:
 class VllmLogProbs(LogProbs):
     path = "/v1/completions"
 
-    def _scoring(self, tokens: list[int]) -> dict[str, Any]:
+    def _scoring(self, tokens: list[int], first_target: int) -> dict[str, Any]:
         return {"model": self.model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": self.k}
 
     def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]:
@@ -149,19 +150,24 @@ class VllmLogProbs(LogProbs):
 class SglangLogProbs(LogProbs):
     path = "/generate"
 
-    def _scoring(self, tokens: list[int]) -> dict[str, Any]:
-        scores = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": self.k}
-        return {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, **scores}
+    @property
+    def _which(self) -> dict[str, str]:
+        """This endpoint takes no model's name, and would use an adapter's base."""
+        return {"lora_path": self.adapter} if self.adapter else {}
+
+    def _scoring(self, tokens: list[int], first_target: int) -> dict[str, Any]:
+        scores = {"return_logprob": True, "logprob_start_len": first_target - 1, "top_logprobs_num": self.k}
+        return {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, **scores, **self._which}
 
     def _ranked(self, reply: Any, length: int, targets: Sequence[int]) -> list[Ranked]:
         told = reply["meta_info"]
-        entries = _of_length(
-            told["input_top_logprobs"] if self.k else [[x] for x in told["input_token_logprobs"]], length
-        )
-        return [[(value, token) for value, token, *_ in entries[target]] for target in targets]
+        entries = told["input_top_logprobs"] if self.k else [[x] for x in told["input_token_logprobs"]]
+        if len(entries) != length:  # They begin at `logprob_start_len`, and end with the last token in any case.
+            _of_length(entries, length - targets[0] + 1)
+        return [[(value, token) for value, token, *_ in entries[target - length]] for target in targets]
 
     def _sampling(self, prompt: list[int], settings: dict[str, Any], room: int, seed: int) -> dict[str, Any]:
-        return {"input_ids": prompt, "sampling_params": settings | {"max_new_tokens": room}}
+        return {"input_ids": prompt, "sampling_params": settings | {"max_new_tokens": room}, **self._which}
 
     def _sampled(self, reply: Any) -> list[int]:
         return reply["output_ids"]

@@ -116,7 +116,8 @@ class TopKTeacher(ServedTeacher):
     def _targets(self, replies: list[Reply]) -> TopK:
         ids = torch.cat([reply.ids for reply in replies if reply.ids is not None])
         log_probs = torch.cat([reply.values for reply in replies])
-        return TopK(to_device(ids, self.device), to_device(log_probs, self.device), self.scorer.vocab, self.tail)
+        ids, log_probs = to_device(ids, self.device), to_device(log_probs, self.device)
+        return TopK(ids, log_probs, self.scorer.vocab, self.tail, is_ranked=bool(self.scorer.k))
 
     def _stats(self, targets: Targets) -> Stats:
         assert isinstance(targets, TopK)

@@ -46,7 +46,9 @@ class DivergenceTerm:
         divergence, _, entropy, agreement, accuracy = each.sum(0)
         stats = {"entropy": (entropy, len(each))}
         if teacher.logits is not None:
-            stats |= {"divergence": (divergence, len(each)), "top1_agreement": (agreement, len(each))}
+            stats["divergence"] = divergence, len(each)
+        if teacher.logits is not None and getattr(teacher.logits, "is_ranked", True):
+            stats["top1_agreement"] = agreement, len(each)
         for name, (own, _) in teacher.logits.parts.items() if isinstance(teacher.logits, ByTeacher) else ():
             sums = each[own.to(device)].sum(0)
             stats[f"teachers/{name}/divergence"] = sums[0], len(own)

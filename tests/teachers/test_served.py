@@ -276,3 +276,28 @@ def test_a_server_that_comes_back_with_another_model_stops_the_run(zoo, tmp_path
         monkeypatch.setattr("tests.server.Engine.models", lambda self, body: {"data": [{"id": "another"}]})
         with pytest.raises(ConnectionError, match=r"serves \['another'\].*Nothing had been trained"):
             trainer.train()
+
+
+def test_sglang_is_asked_for_the_adapter_and_only_from_the_first_target(zoo, tmp_path, monkeypatch):
+    card = {"id": "teacher", "parent": "base", "owned_by": "sglang", "max_model_len": 100}
+    monkeypatch.setattr("tests.server.Engine.models", lambda self, body: {"data": [card]})
+    with serving(zoo / "teacher", "sglang") as server:
+        trainer, asked = tiny.gkd(zoo, tmp_path, data=tiny.chats(1), teacher_model_server_url=server.url), []
+        server.fault = asked.append
+        trainer.train()
+    assert [(each["lora_path"], each["logprob_start_len"]) for each in asked] == [
+        ("teacher", len(trainer.train_dataset[0]["prompt_ids"]) - 1)
+    ]
+    assert trainer.distillation_parts.sampling.max_length == 94
+
+
+def test_a_server_that_gives_one_number_logs_no_agreement(zoo, tmp_path):
+    with serving(zoo / "teacher", "vllm") as server:
+        options = {
+            "teacher_model_server_url": server.url,
+            "distillation_mode": "sampled_token",
+            "lmbda": 1.0,
+            "beta": 1.0,
+        }
+        metrics = tiny.gkd(zoo, tmp_path, **options).evaluate(tiny.chats(2))
+    assert "eval_divergence" in metrics and "eval_top1_agreement" not in metrics
