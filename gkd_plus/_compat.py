@@ -91,6 +91,17 @@ def packed_by_trl(dataset: Dataset, args: trl.SFTConfig, packing: bool, split: s
     return trl.SFTTrainer._prepare_dataset(None, dataset, None, args, packing, None, split)
 
 
+def without_weights(engine: Any, prefix: str) -> None:
+    """TRL's `VLLMGeneration` would send every parameter, and vLLM refuses one that its model lacks."""
+    named = engine._iter_named_params
+    engine._iter_named_params = lambda: ((name, weight) for name, weight in named() if prefix not in name)
+
+
+def vllm_server_models(client: Any) -> list[dict[str, Any]]:
+    """From TRL's `VLLMClient`, with its own address and key."""
+    return client._get(f"{client.base_url}/v1/models")["data"]
+
+
 def json_options(config: type[TrainingArguments]) -> list[str]:
     """The options that `config` parses when they are given as JSON text. A subclass lists its own beside them."""
     return list(config._VALID_DICT_FIELDS)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset, Features, Image, IterableDataset, List, Value, concatenate_datasets
 from transformers import PreTrainedTokenizerBase
@@ -13,7 +14,7 @@ from ..distributed import main_first
 from .encoding import Encoded, Encoder, naming, refuse_unshared
 from .formats import FORMATS, Item, cells_of, unpack
 from .images import storable
-from .summary import FINDINGS, reporting_stream, summarized
+from .summary import FINDINGS, STREAM_ROWS, reporting_stream, summarized
 
 _PER_TOKEN = "per_token_json"
 _IDS = List(Value("int32"))
@@ -178,6 +179,14 @@ def ids_and_labels(prepared: Dataset | IterableDataset) -> Dataset | IterableDat
     names = prepared.column_names or next(iter(prepared))
     ours = {*FEATURES, *FORMATS["pre-tokenized"]} - {"input_ids", "labels"}
     return prepared.remove_columns([name for name in names if name in ours or name.startswith(_ASIDE)])
+
+
+def longest(prepared: Dataset | IterableDataset, column: str) -> int:
+    """Of a stream, among its first rows."""
+    if isinstance(prepared, IterableDataset):
+        return max(len(row[column]) for row in prepared.take(STREAM_ROWS))
+    tables = prepared.select_columns(column).with_format("arrow").iter(10_000)
+    return max(pc.max(pc.list_value_length(table[column])).as_py() for table in tables)
 
 
 def named_splits(train: Rows, held_out: Rows | dict[str, Rows]) -> list[tuple[str, Rows]]:

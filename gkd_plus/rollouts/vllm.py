@@ -1,7 +1,8 @@
 """Student sampling through TRL's `VLLMGeneration`."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from typing import Any
@@ -10,12 +11,16 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 from trl.generation.vllm_generation import VLLMGeneration
 
-from .._compat import shadowed
-from ..distributed import gathered, note, rank
+from .._compat import shadowed, vllm_server_models, without_weights
+from ..data.lengths import UNBOUNDED
+from ..distributed import gathered, note, rank, together
 from ..generation.picking import filters_of
 from ..generation.sampling import Writer
 from ..generation.settings import Ids, Sampling
+from ..models.projections import PREFIX
 from ..types import Row
+
+_REQUESTS_AT_ONCE = 8
 
 
 class VllmSampler:
@@ -27,8 +32,11 @@ class VllmSampler:
         accelerator: Accelerator,
         tokenizer: PreTrainedTokenizerBase,
         args: TrainingArguments,
+        longest_row: int | None,
     ) -> None:
         names = [field.name for field in fields(args) if field.name.startswith("vllm_")]
+        options = {name.removeprefix("vllm_"): getattr(args, name) for name in names}
+        options["max_model_length"] = options["max_model_length"] or longest_row  # Or it would reserve the model's.
         window = args.per_device_train_batch_size * args.gradient_accumulation_steps
         self.engine = VLLMGeneration(
             model,
@@ -37,9 +45,12 @@ class VllmSampler:
             max_num_seqs=window * args.vllm_tensor_parallel_size,
             trust_remote_code=args.trust_remote_code,
             logprobs=None,
-            **{name.removeprefix("vllm_"): getattr(args, name) for name in names},
+            **options,
         )
+        without_weights(self.engine, PREFIX)
+        self.context = _servers_context(self.engine) if args.vllm_mode == "server" else options["max_model_length"]
         self.own_settings = dict(getattr(args, "generation_kwargs", None) or {})  # In vLLM's own terms.
+        self.own_settings.pop("max_tokens", None)  # It has become `max_new_tokens`.
         self.width = model.config.get_text_config().vocab_size
         set_seed(args.seed)  # A colocated engine has reseeded the process.
         if args.vllm_mode == "server":
@@ -66,14 +77,39 @@ class VllmSampler:
             engine.generation_kwargs["logit_bias"] = dict.fromkeys(banned, -100.0)
         if not self.is_frozen:
             engine.sync_weights()
-        with self._seeded(seed):
+        with together():
+            rooms = [self._room(prompt, sampling) for prompt in prompts]
+        with self._each_with_its_room(gathered(rooms)) if engine.mode == "server" else self._seeded(seed):
             completions = engine.generate(prompts=prompts, images=None, num_generations=1)[1]
-        return [list(ids)[: sampling.room(prompt)] for prompt, ids in zip(prompts, completions, strict=True)]
+        return [list(ids)[:room] for room, ids in zip(rooms, completions, strict=True)]
+
+    def _room(self, prompt: list[int], sampling: Sampling) -> int:
+        if self.context is not None and len(prompt) >= self.context:
+            raise ValueError(
+                f"A prompt has {len(prompt):,} tokens, and vLLM takes {self.context:,}. Raise its length "
+                "(`vllm_max_model_length`, or a server's `--max-model-len`), or set `max_length`."
+            )
+        return min(sampling.room(prompt), (self.context or UNBOUNDED + len(prompt)) - len(prompt))
+
+    def _each_with_its_room(self, rooms: list[int]) -> AbstractContextManager[None]:
+        """Rank 0 sends all ranks' prompts with its own length, and a server refuses a length that one has no room for."""
+        if rank() > 0:
+            return nullcontext()
+        generate = self.engine.vllm_client.generate
+
+        def by_room(prompts: Ids, **options: Any) -> dict[str, Any]:
+            def ask(room: int) -> Iterator[list[int]]:
+                alike = [prompt for prompt, own in zip(prompts, rooms, strict=True) if own == room]
+                return iter(generate(prompts=alike, **options | {"max_tokens": room})["completion_ids"])
+
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                written = dict(zip(set(rooms), pool.map(ask, set(rooms)), strict=True))
+            return {"prompt_ids": prompts, "completion_ids": [next(written[room]) for room in rooms], "logprobs": None}
+
+        return shadowed(self.engine.vllm_client, "generate", by_room)
 
     def _seeded(self, seed: int) -> AbstractContextManager[None]:
         """TRL gives all prompts the same settings. With one seed among them, all rows would draw the same noise."""
-        if self.engine.mode == "server":
-            return nullcontext()
         seed = gathered([seed])[rank() - rank() % self.engine.tensor_parallel_size]  # A group's ranks must agree.
         generate = self.engine.llm.generate
 
@@ -84,3 +120,10 @@ class VllmSampler:
             return generate(prompts, sampling_params=each, **options)
 
         return shadowed(self.engine.llm, "generate", with_a_seed_each)
+
+
+def _servers_context(engine: VLLMGeneration) -> int | None:
+    """All ranks must call this."""
+    with together():
+        own = [vllm_server_models(engine.vllm_client)[0].get("max_model_len")] if rank() == 0 else []
+    return gathered(own)[0]

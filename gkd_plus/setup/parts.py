@@ -217,7 +217,7 @@ def build_parts(
         if getattr(args, "use_vllm", False):
             from ..rollouts.vllm import VllmSampler  # Importing it starts vLLM's own imports.
 
-            sampled.student = VllmSampler(student, accelerator, plan.processing_class, args)
+            sampled.student = VllmSampler(student, accelerator, plan.processing_class, args, plan.longest_sampled_row)
 
     def teachers_tokens() -> int:
         return grouping.limits.teacher if grouping and grouping.limits else args.teacher_tokens_at_once

@@ -37,6 +37,7 @@ class Plan:
     metrics: list[Metric] = field(default_factory=list)
     rewards: list[Metric] = field(default_factory=list)
     toolbox: Toolbox | None = None
+    longest_prompt: int | None = None  # Of the training rows, if all are known.
     own_stop_ids: list[int] = field(default_factory=list)  # Those of the base, which an adapter cannot change.
     has_turns: bool = True  # False if the rows are seen to be text without a chat template.
     uses_cache: bool = True  # As the student's config said, before Trainer turned it off.
@@ -145,6 +146,12 @@ class Plan:
         if self.rewrites_rows or getattr(self.args, "max_length", None):
             return own
         return least(own, *(each.served_context for each in self.teachers))
+
+    @property
+    def longest_sampled_row(self) -> int | None:
+        may_grow = self.toolbox is not None and self.toolbox.factories  # By what an environment adds to a prompt.
+        own = None if may_grow or self.longest_prompt is None else self.longest_prompt + self.options.max_new_tokens
+        return least(own, self.args.max_length, self.positions)
 
     @property
     def teachers_length(self) -> int | None:

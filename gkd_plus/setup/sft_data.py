@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-import pyarrow.compute as pc
 from datasets import Dataset, IterableDataset
 
 from .._compat import packed_by_trl, shadowed
 from ..data.lengths import least
-from ..data.prepare import Rows, ids_and_labels, prepare_dataset
-from ..data.summary import STREAM_ROWS
+from ..data.prepare import Rows, ids_and_labels, longest, prepare_dataset
 from .encoders import encoder_of
 from .options import TokenArguments
 from .plan import Plan
@@ -41,21 +39,13 @@ def sft_rows(plan: Plan, dataset: Rows, split: str, packing: bool) -> Rows:
     if length is not None and not args.has_first_rules:
         length = least(length, plan.positions)
     elif packing and length is None:
-        length = least(max(_BLOCK, _longest(rows)), plan.positions)
+        length = least(max(_BLOCK, longest(rows, "input_ids")), plan.positions)
         if isinstance(rows, IterableDataset) and args.packing_strategy == "bfd":  # It would cut a longer row to come.
             rows = prepare_dataset(
                 dataset, replace(encoder, budget=replace(encoder.budget, total=length)), split, None, function
             )
     with shadowed(args, "max_length", length):
         return packed_by_trl(ids_and_labels(rows), args, packing, split)
-
-
-def _longest(rows: Dataset | IterableDataset) -> int:
-    """Of a stream, among its first rows."""
-    if isinstance(rows, IterableDataset):
-        return max(len(row["input_ids"]) for row in rows.take(STREAM_ROWS))
-    tables = rows.select_columns("input_ids").with_format("arrow").iter(10_000)
-    return max(pc.max(pc.list_value_length(table["input_ids"])).as_py() for table in tables)
 
 
 def sft_splits(plan: Plan, train: Rows, held_out: Rows) -> tuple[Rows, Rows]:

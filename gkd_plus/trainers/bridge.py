@@ -21,7 +21,7 @@ from ..data.batches import BOOKKEEPING, Tensors
 from ..data.collator import RowCollator, RowReader
 from ..data.lazy_batch import Batch, rows_of
 from ..data.loader import rank_loader
-from ..data.prepare import Rows, is_prepared
+from ..data.prepare import Rows, is_prepared, longest
 from ..distributed import gather_rows, gathered, note, reshard, together, world_size
 from ..evaluation.loss import LossEvaluation
 from ..evaluation.sampler import EvaluationSampler
@@ -158,6 +158,7 @@ class Bridge(StudentSaving, Stopping):
     def _encode(self, plan: Plan, train: Rows, held_out: Rows) -> tuple[RowCollator, Rows, Rows]:
         self._given_rows = train, held_out
         train, held_out = prepared_rows(plan, train, "train"), prepared_rows(plan, held_out, "eval")
+        plan.longest_prompt = longest(train, "prompt_ids") if isinstance(train, Dataset) else None
         return RowCollator(encoder_of(plan, training=False), plan.batches), train, held_out
 
     def _follow_data_rules(self, rules: int) -> None:
@@ -328,8 +329,8 @@ class Bridge(StudentSaving, Stopping):
         samples = parts.plan.options.eval_generate or getattr(self.args, "predict_with_generate", False)
         with together():
             rows = (row for batch in (batches if samples else ()) for row in self._rows(batch))
-            longest = max((len(row.last_answer) for row in rows), default=0)
-        return parts.evaluation_sampler(max(gathered([longest])))
+            own = max((len(row.last_answer) for row in rows), default=0)
+        return parts.evaluation_sampler(max(gathered([own])))
 
     def teachers_sample_metrics(self) -> dict[str, float]:
         """Evaluates the teacher as if it were the student."""
