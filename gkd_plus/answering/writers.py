@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 
 from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedTokenizerBase
+from trl.chat_template_utils import add_response_schema, parse_response
 
 from ..data.chat import Chat
 from ..data.collator import pad_id
@@ -130,6 +132,9 @@ class LocalWriter:
         info = describe(settings.teacher, kwargs)
         if info.config.is_encoder_decoder or info.tokenizer is None or not info.tokenizer.chat_template:
             raise ValueError(f"{info.name} is not a causal model with a chat template. Choose one, or use `seq_kd`.")
+        with suppress(ValueError):  # TRL does not know every template.
+            if getattr(info.tokenizer, "response_template", None) is None:
+                add_response_schema(info.tokenizer)
         spread = {"device_map": "auto"} if accelerator.device.type == "cuda" else {}
         model = load_teacher(settings.teacher, info, spread | kwargs, False, False, accelerator)
         config = GenerationConfig(
@@ -147,9 +152,9 @@ class LocalWriter:
                     done(question, error)
             seed = derived_seed(settings.seed, batch[0].key)
             written = sample(model, [ids for _, ids in asked], sampling, seed, decoder=decoder)
-            for (question, _), ids in zip(asked, written, strict=True):
-                text = info.tokenizer.decode(ids, skip_special_tokens=True).strip()
-                done(question, Answer({"role": "assistant", "content": text}, ids[-1] in sampling.stop_ids))
+            for (question, prompt), ids in zip(asked, written, strict=True):
+                turn = _parsed(info.tokenizer, ids, prompt, question.template_kwargs.get("tools"))
+                done(question, Answer(turn, ids[-1] in sampling.stop_ids))
 
     def _prompt(self, question: Question, tokenizer: PreTrainedTokenizerBase, positions: int | None) -> list[int]:
         turns = with_system_prompt(question.turns, self.settings.system_prompt)
@@ -158,3 +163,11 @@ class LocalWriter:
         if positions is not None and len(ids) >= positions:
             raise RowError(f"its prompt has {len(ids):,} tokens, and the model has {positions:,} positions.")
         return ids
+
+
+def _parsed(tokenizer: PreTrainedTokenizerBase, ids: list[int], prompt: list[int], tools: list | None) -> Message:
+    """With its reasoning and calls apart from its content, as an endpoint gives them."""
+    if getattr(tokenizer, "response_template", None) is not None:
+        return _as_turn(parse_response(tokenizer, ids, prompt, tools))
+    thought, _, content = tokenizer.decode(ids, skip_special_tokens=True).rpartition("</think>")
+    return _as_turn({"content": content, "reasoning_content": thought.strip().removeprefix("<think>").strip()})

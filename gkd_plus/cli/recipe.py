@@ -16,7 +16,7 @@ from ..data.mixture import load_mixture
 from ..data.pairs import question_key
 from ..data.prepare import Rows
 from ..data.sources import has_splits, load_source
-from ..distributed import main_first
+from ..distributed import main_first, note
 from ..evaluation.metrics import resolve_metrics
 from ..output.data_rules import CURRENT, rules_in
 from ..runs.integrity import checkpoint_to_resume
@@ -24,6 +24,7 @@ from ..runs.record import rules_of_checkpoint
 from ..setup.metric_checks import check_best_metric, check_own_metrics
 from ..setup.plan import Plan
 from ..setup.planning import make_plan
+from ..teachers.adapters import CONFIG as ADAPTER
 from ..teachers.cache_format import MANIFEST, read_manifest
 from .arguments import (
     ModelConfig,
@@ -169,6 +170,11 @@ class Recipe:
         options = {"model": self.model.model_name_or_path, "peft_config": get_peft_config(self.model)} | overrides
         if options["model"] is None:
             raise ValueError("There is no student. Set `model_name_or_path`.")
+        if options["peft_config"] is not None and Path(str(options["model"]), ADAPTER).is_file():
+            note(
+                "The student is an adapter, so it trains on with its own settings, and not with the recipe's `lora_*`."
+            )
+            options["peft_config"] = None
         kind = kind or getattr(gkd_plus, f"{JOBS[self.job][0]}Trainer")
         return kind(args=self.args, train_dataset=train, eval_dataset=held_out, **options)
 

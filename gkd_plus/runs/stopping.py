@@ -103,7 +103,20 @@ class Stopping(SafeCheckpoints):
             self._first_step = self.state.global_step
             norms = (module for module in self.model.modules() if getattr(module, "track_running_stats", False))
             self._statistics = [buffer for module in norms for buffer in module.buffers()]
+            if self._lacks_its_evaluation():
+                self.control.should_evaluate, self.control.should_log = True, False
+                names = "model", "trial", "epoch", "ignore_keys_for_eval", "start_time"
+                self._maybe_log_save_evaluate(self._tr_loss, None, *(kwargs[name] for name in names))
         super()._run_epoch(*args, **kwargs)
+
+    def _lacks_its_evaluation(self) -> bool:
+        """Whether the run was stopped by a failure in the evaluation of the step that it resumes from."""
+        state, strategy = self.state, self.args.eval_strategy
+        if not state.global_step or strategy == "no":
+            return False
+        place, period = (state.global_step, state.eval_steps) if strategy == "steps" else (state.epoch, 1)
+        logged = (name for entry in state.log_history if entry["step"] == state.global_step for name in entry)
+        return place % period == 0 and place >= self.args.eval_delay and not any(x.startswith("eval_") for x in logged)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if not isinstance(self.callback_handler.train_dataloader, DataLoaderDispatcher):  # That has collectives.

@@ -200,3 +200,9 @@ def test_help_is_quick_and_the_losses_need_only_torch():
     code = "import sys, gkd_plus.cli.main; assert 'torch' not in sys.modules; from gkd_plus import divergence_loss; "
     done = python("-c", code + "assert 'transformers' not in sys.modules")
     assert done.returncode == 0, done.stdout
+
+
+def test_a_second_stage_trains_on_from_a_saved_adapter(tmp_path, flags, caplog):
+    run(["gkd", *flags(lmbda=0, use_peft=True, lora_r=2)])
+    run(["gkd", *flags(tmp_path / "out", lmbda=0, use_peft=True, output_dir=tmp_path / "second")])
+    assert json.loads((tmp_path / "second/adapter_config.json").read_text())["r"] == 2 and "own settings" in caplog.text

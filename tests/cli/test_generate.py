@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from gkd_plus.answering.journal import Journal
 from gkd_plus.cli.main import run
 from tests import tiny
+from tests.data.test_masks import with_template
 from tests.server import serving
 
 QUESTIONS = [question for question, _ in tiny.pairs(6)] + ["cat", "cat"]
@@ -160,3 +161,13 @@ def test_only_an_answer_that_ended_by_itself_is_kept_and_a_failed_row_is_named(t
     assert [row["messages"][-1] for row in written(tmp_path)] == [
         {"role": "assistant", "content": "dog", "reasoning_content": "hm"}
     ]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+def test_a_local_teachers_reasoning_is_parsed(tmp_path, command, monkeypatch, name):
+    tokenizer = with_template(name)
+    tokenizer.save_pretrained(tmp_path / name), tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path / name)
+    ids = [*tokenizer.encode("<think>\n" * (name == "qwen3") + "river\n</think>\n\ndog"), tokenizer.eos_token_id]
+    monkeypatch.setattr("gkd_plus.answering.writers.sample", lambda model, prompts, *_, **__: [ids] * len(prompts))
+    run(command(teacher=tmp_path / name))
+    assert written(tmp_path)[0]["messages"][-1] == {"role": "assistant", "content": "dog", "reasoning_content": "river"}

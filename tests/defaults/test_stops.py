@@ -112,3 +112,32 @@ def test_a_whole_checkpoint_is_never_written_again(zoo, tmp_path):
     trainer.train()
     assert len(stamps) == 2 and stamps[0] == stamps[1] and "optimizer.pt" in stamps[0]
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-3")
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_an_evaluation_that_failed_is_made_up(zoo, tmp_path, strategy):
+    def trainer(*scores):
+        left = iter(scores)
+        options = {
+            "eval_strategy": strategy,
+            "save_strategy": strategy,
+            "eval_steps": 3,
+            "save_steps": 3,
+            "max_steps": 9,
+        }
+        options |= {"load_best_model_at_end": True, "metric_for_best_model": "sample_metric_1"}
+        return build(
+            "GKD",
+            zoo,
+            tmp_path,
+            trainer={"eval_dataset": tiny.chats(1, seed=1)},
+            eval_metrics=[lambda: [next(left)]],
+            **options,
+        )
+
+    with pytest.raises(ValueError, match="checkpoint-6"):
+        trainer(0.1).train()
+    resumed = trainer(0.9, 0.5)
+    resumed.train(resume_from_checkpoint=True)
+    assert tiny.logged(resumed, "eval_sample_metric_1") == [0.1, 0.9, 0.5]
+    assert resumed.state.best_model_checkpoint == str(tmp_path / "checkpoint-6")
