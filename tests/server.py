@@ -82,8 +82,10 @@ class Engine:
 
     def completions(self, body):
         if "prompt_logprobs" not in body:
-            settings = (body[name] for name in ("prompt", "max_tokens", "temperature", "stop_token_ids", "seed"))
-            return {"choices": [{"token_ids": self.sampled(*settings)}]}
+            prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
+            settings = [*(body[name] for name in ("max_tokens", "temperature", "stop_token_ids")), body.get("seed", 0)]
+            told = [{"prompt_token_ids": ids, "token_ids": self.sampled(ids, *settings)} for ids in prompts]
+            return {"choices": [each | {"logprobs": None} for each in told]}
         rows = self.log_probs(body["prompt"], body["prompt_logprobs"])
         entries = [{str(i): {"logprob": value} for value, i in reversed(row)} for row in rows]
         return {"choices": [{"prompt_logprobs": [None, *entries]}]}
@@ -97,7 +99,7 @@ class Engine:
         told = {"input_token_logprobs": [[None, body["input_ids"][0], None], *([*row[-1], None] for row in rows)]}
         if body["top_logprobs_num"]:
             told["input_top_logprobs"] = [None, *([[*pair, None] for pair in row[:-1]] for row in rows)]
-        return {"meta_info": told}
+        return {"meta_info": {name: values[body["logprob_start_len"] :] for name, values in told.items()}}
 
     def chat(self, body):
         prompt = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]

@@ -92,7 +92,7 @@ class VllmSampler:
         return min(sampling.room(prompt), (self.context or UNBOUNDED + len(prompt)) - len(prompt))
 
     def _each_with_its_room(self, rooms: list[int]) -> AbstractContextManager[None]:
-        """Rank 0 sends all ranks' prompts with its own length, and a server refuses a length that one has no room for."""
+        """Rank 0 would send all ranks' prompts with one length, and a server refuses any that does not fit."""
         if rank() > 0:
             return nullcontext()
         generate = self.engine.vllm_client.generate

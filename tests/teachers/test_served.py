@@ -298,6 +298,7 @@ def test_a_server_that_gives_one_number_logs_no_agreement(zoo, tmp_path):
             "distillation_mode": "sampled_token",
             "lmbda": 1.0,
             "beta": 1.0,
+            "temperature": 1.0,
         }
         metrics = tiny.gkd(zoo, tmp_path, **options).evaluate(tiny.chats(2))
     assert "eval_divergence" in metrics and "eval_top1_agreement" not in metrics
