@@ -23,6 +23,8 @@ _CHOICE = regex.compile(r"\s*\(?([A-J])[.)]?\s*")
 # A capital letter on its own, but not the words "A" and "I" of a sentence.
 _LETTER = r"(?<![A-Za-z\d'])(?!I\b[ '\u2019][a-z]|A (?!is |or |and )[a-z])([A-J])(?![A-Za-z\d'])"
 _NAMED_CHOICE = regex.compile(r"(?i:answer|choice|option)(?: is|:)[\s:*(]*([A-J])(?![A-Za-z\d])|^\W*([A-J])[.):]")
+# As in "Apollo 11", "H2O" or "4 July 1776", where the number alone is not the answer.
+_NAME_WITH_A_NUMBER = regex.compile(r"\b(?!About|Approximately|Around|Answer|Only)\p{Lu}\p{L}*[ -]?\d|\d \p{Lu}\p{Ll}")
 _FENCED = regex.compile(r"```(?:json)?\s(.*)```", regex.S)
 
 
@@ -93,7 +95,8 @@ def answer_match(prediction: str, reference: str) -> float:
         return float(_choice(prediction) == choice[1] or words(prediction) == words(choice[1]))
     if boxed is not None and final_number(reference) is None:
         return float(_formula(prediction) == _formula(reference))
-    if (expected := _last_number(reference)) is not None:
+    is_name = len(reference.split()) <= 5 and "=" not in reference and _NAME_WITH_A_NUMBER.search(reference)
+    if not is_name and (expected := _last_number(reference)) is not None:
         return float(_last_number(prediction) == expected)
     wanted, given = (" ".join(content_words(text) or words(text)) for text in (reference, prediction))
     return float(f" {wanted} " in f" {given} ") if wanted else exact_match(prediction, reference)
