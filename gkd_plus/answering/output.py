@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 
+from ..data.messages import read_message
 from ..distributed import note
 from ..evaluation.metrics import Metric, Sample
 from .journal import Journal
@@ -33,6 +34,10 @@ class Filter:
             return "left out as unfinished (see --max_new_tokens and --keep_unfinished)"
         if not answer.message["content"] and "tool_calls" not in answer.message:
             return "left out as empty"
+        try:
+            read_message(answer.message, 1, has_own_nulls=True)
+        except ValueError:
+            return "left out, since a tool call's arguments are not a JSON object"
         if score is None:
             return "left out, since the metric does not apply to them"
         return KEPT if score >= self.min_score else f"left out for a score below {self.min_score:g}"

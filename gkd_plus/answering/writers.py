@@ -1,11 +1,12 @@
 """The two places that answers come from: a chat endpoint, and a model on this machine."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from ..data.chat import Chat
 from ..data.collator import pad_id
 from ..data.lengths import position_limit
 from ..data.messages import REASONING_KEYS, Message, RowError, as_text, with_system_prompt
+from ..distributed import note
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
 from ..generation.settings import Sampling, derived_seed
@@ -28,6 +30,7 @@ from .questions import Answer, Question
 Done = Callable[[Question, Answer | Exception], None]  # An exception says why that one question got no answer.
 _ABOUT_THE_ROW = (400, 403, 413, 422)  # Moderation answers 403.
 _FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", None)
+_UNKNOWN_FIELD = re.compile(r"unsupported|not supported|not permitted|unknown|unrecognized|extra_forbidden", re.I)
 _FAILED = ("error", "abort")
 
 
@@ -45,7 +48,8 @@ class Settings:
 
 
 class AnswerWriter(Protocol):
-    def write(self, questions: Iterator[Question], done: Done) -> None: ...
+    def write(self, questions: Iterator[Question], known: Container[str], done: Done) -> None:
+        """Answers the questions whose keys are not `known`."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,12 @@ class EndpointWriter:
     client: Client
     settings: Settings
     at_once: int
+    _refused: set[str] = field(default_factory=set)  # Fields of ours that the endpoint does not take.
 
-    def write(self, questions: Iterator[Question], done: Done) -> None:
+    def write(self, questions: Iterator[Question], known: Container[str], done: Done) -> None:
         """On an error or a Ctrl-C it sends nothing more, but waits for the answers that are on their way."""
         running: set[Future[None]] = set()
+        questions = (each for each in questions if each.key not in known)
         with ThreadPoolExecutor(self.at_once) as pool:
             try:
                 while True:
@@ -73,9 +79,12 @@ class EndpointWriter:
                 self.client.given_up.set()
 
     def _ask(self, question: Question, done: Done) -> None:
+        body = self._body(question)
         try:
-            reply = self.client.request("/chat/completions", self._body(question))
+            reply = self.client.request("/chat/completions", body)
         except ServerError as error:
+            if self._learns_from(error, body):
+                return self._ask(question, done)
             if error.status not in _ABOUT_THE_ROW:
                 raise
             return done(question, error)
@@ -89,12 +98,26 @@ class EndpointWriter:
             answer = Answer(_as_turn(choice["message"]), choice.get("finish_reason") in _FINISHED)
         return done(question, answer)
 
+    def _learns_from(self, error: ServerError, body: dict[str, Any]) -> bool:
+        """Whether it names a field that was sent as unknown, which later requests then do without."""
+        ours = [name for name in ("max_tokens", "seed") if name in body and name not in self.settings.request_options]
+        named = {name for name in ours if name in str(error)}
+        if error.status not in (400, 422) or not named or not _UNKNOWN_FIELD.search(str(error)):
+            return False
+        if "seed" in named - self._refused:
+            note("The endpoint takes no `seed`, so its samples cannot be repeated.")
+        self._refused.update(named)
+        return True
+
     def _body(self, question: Question) -> dict[str, Any]:
         settings, options = self.settings, dict(question.template_kwargs)
         turns = [_as_sent(turn) for turn in with_system_prompt(question.turns, settings.system_prompt)]
         body = {"model": settings.teacher, "messages": turns, "tools": options.pop("tools", None)}
         body |= {"temperature": settings.temperature, "max_tokens": settings.max_new_tokens}
         body |= {"seed": derived_seed(settings.seed, question.key) % 2**31, "chat_template_kwargs": options or None}
+        if "max_tokens" in self._refused:  # OpenAI's reasoning models have another name for it.
+            body["max_completion_tokens"] = settings.max_new_tokens
+        body |= dict.fromkeys(self._refused)
         return {name: value for name, value in (body | settings.request_options).items() if value is not None}
 
 
@@ -126,7 +149,7 @@ class LocalWriter:
     at_once: int
     fixed_shapes: bool | None = None
 
-    def write(self, questions: Iterator[Question], done: Done) -> None:
+    def write(self, questions: Iterator[Question], known: Container[str], done: Done) -> None:
         settings, accelerator = self.settings, Accelerator()
         kwargs = loading_kwargs(settings.teacher_model_init_kwargs)
         info = describe(settings.teacher, kwargs)
@@ -144,7 +167,11 @@ class LocalWriter:
         sampling = sampling.at_temperature(settings.temperature)
         decoder = FixedShapeDecoder("teacher", accelerator.device, self.fixed_shapes)
         while batch := list(islice(questions, self.at_once)):
-            asked = []
+            missing, asked = [each for each in batch if each.key not in known], []
+            if not missing:
+                continue
+            # A batch's rows share their draws. So one that a kill has cut short is sampled whole again.
+            batch = batch if missing == batch[-len(missing) :] else missing
             for question in batch:
                 try:
                     asked.append((question, self._prompt(question, info.tokenizer, sampling.max_length)))
@@ -154,7 +181,8 @@ class LocalWriter:
             written = sample(model, [ids for _, ids in asked], sampling, seed, decoder=decoder)
             for (question, prompt), ids in zip(asked, written, strict=True):
                 turn = _parsed(info.tokenizer, ids, prompt, question.template_kwargs.get("tools"))
-                done(question, Answer(turn, ids[-1] in sampling.stop_ids))
+                if question.key not in known:
+                    done(question, Answer(turn, ids[-1] in sampling.stop_ids))
 
     def _prompt(self, question: Question, tokenizer: PreTrainedTokenizerBase, positions: int | None) -> list[int]:
         turns = with_system_prompt(question.turns, self.settings.system_prompt)

@@ -68,7 +68,7 @@ def _run(asked: Questions, writer: AnswerWriter, journal: Journal, keep: Filter,
     with tqdm(desc="Answers", total=total, initial=known) as progress:
         try:
             if known < total:
-                writer.write((each for each in asked() if each.key not in journal), done)
+                writer.write(asked(), journal, done)
         except ServerError as error:
             raise ServerError(f"{error} The answers so far are in {journal.path}. Run this again to go on.") from None
     counts = write_output(output, asked(), journal, keep)

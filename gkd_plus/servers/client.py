@@ -3,8 +3,10 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -112,4 +114,11 @@ class Client:
 def _pause(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     asked = error.response.headers.get("Retry-After", "") if isinstance(error, httpx2.HTTPStatusError) else ""
-    return max(_backoff(state), int(asked) if asked.isdecimal() else 0)
+    return max(_backoff(state), _seconds(asked))
+
+
+def _seconds(retry_after: str) -> float:
+    """That header holds a number or a date."""
+    if date := parsedate_tz(retry_after):
+        return mktime_tz(date) - time.time()
+    return float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else 0.0

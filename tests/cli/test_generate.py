@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+from email.utils import formatdate
 from itertools import count
 from pathlib import Path
 
@@ -171,3 +173,31 @@ def test_a_local_teachers_reasoning_is_parsed(tmp_path, command, monkeypatch, na
     monkeypatch.setattr("gkd_plus.answering.writers.sample", lambda model, prompts, *_, **__: [ids] * len(prompts))
     run(command(teacher=tmp_path / name))
     assert written(tmp_path)[0]["messages"][-1] == {"role": "assistant", "content": "dog", "reasoning_content": "river"}
+
+
+def test_an_endpoints_own_ways_are_followed(tmp_path, command, monkeypatch, capsys):
+    bodies, pauses = [], []
+
+    def answer(transport, request):
+        bodies.append(body := json.loads(request.content))
+        if len(bodies) < 3:
+            return httpx2.Response(429, headers={"Retry-After": ["7.5", formatdate(time.time() + 60)][len(bodies) - 1]})
+        if unknown := [name for name in ("max_tokens", "seed") if name in body]:
+            return httpx2.Response(400, json={"error": {"message": f"Unsupported parameter: '{unknown[0]}'"}})
+        arguments = "{a" if body["messages"][-1]["content"] == "cat" else "{}"
+        turn = {"tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return httpx2.Response(200, json={"choices": [{"message": turn, "finish_reason": "tool_calls"}]})
+
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", answer)
+    monkeypatch.setattr("gkd_plus.servers.client.Client._sleep", lambda self, seconds: pauses.append(seconds))
+    run(command(server_url="http://127.0.0.1:1", concurrency=1))
+    assert pauses == [7.5, pytest.approx(60, abs=5)] and bodies[-1]["max_completion_tokens"] == 5
+    assert len(written(tmp_path)) == 6 and "2 were left out, since a tool call" in capsys.readouterr().out
+
+
+def test_a_local_teacher_writes_the_same_after_a_kill(tmp_path, command):
+    run(command(concurrency=4))
+    whole, journal = written(tmp_path), tmp_path / "out.jsonl.journal"
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:3]))
+    run(command(concurrency=4))
+    assert written(tmp_path) == whole
