@@ -1,5 +1,6 @@
 """A student's row as a teacher with another tokenizer sees it: in its own template, with the student's answers."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
@@ -14,7 +15,7 @@ from ..types import FILLER, Row
 from .aligner import Aligner
 from .translation import Link
 
-_THINK = "<think>"
+_OPEN, _OPEN_OR_EMPTY = re.compile(r"<think>\s*$"), re.compile(r"<think>\s*(</think>\s*)?$")
 
 
 @dataclass
@@ -105,17 +106,21 @@ class RowAligner:
 
     def _thinking_alike(self, answer: _Answer, row: Row) -> _Answer:
         """Some templates open a think block for the model. The teacher must be in one exactly when the student is."""
-        tokenizer, context, start = self.prompt.encoder.tokenizer, answer.context, answer.places.start
-        ours = _opening_a_thought(row.input_ids[:start], self.students_tokenizer)
-        theirs = _opening_a_thought(context, tokenizer)
-        if not ours and not theirs:
-            return answer
-        if not theirs:
-            context = context + tokenizer.encode(f"{_THINK}\n", add_special_tokens=False)
-        elif not ours and self.students_tokenizer.decode(row.input_ids[start : start + 8]).lstrip().startswith(_THINK):
-            context = context[:-theirs]
-        elif not ours:
+        tokenizer, context, translator = self.prompt.encoder.tokenizer, answer.context, self.aligner.to_teacher
+        own, opening = row.input_ids[answer.places.start : answer.places.stop], translator.source.opening
+        is_open = bool(_ending(row.input_ids[: answer.places.start], self.students_tokenizer, _OPEN))
+        opens = self.students_tokenizer.decode(own[:8]).lstrip().startswith("<think>")
+        if opening and own[: len(opening)] == opening and "</think>" in self.students_tokenizer.decode(opening):
+            if translator.same_opening:
+                return answer
+            is_open = opens = False  # The student's template has closed an empty block, which is not translated.
+        if not (is_open or opens):
+            if not _ending(context, tokenizer, _OPEN):
+                return answer
             context = context + tokenizer.encode("\n</think>\n\n", add_special_tokens=False)
+        else:
+            context = context[: len(context) - _ending(context, tokenizer, _OPEN_OR_EMPTY)]
+            context = context + tokenizer.encode("<think>\n" * is_open, add_special_tokens=False)
         return replace(answer, context=context, with_opening=False)
 
     def _plain(self, row: Row, ids: list[int]) -> list[int]:
@@ -127,11 +132,9 @@ class RowAligner:
         return cut_middle(own, encoder.budget.prompt_room()) or [start]
 
 
-def _opening_a_thought(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> int:
-    """How many of the last `ids` do that."""
-    if not tokenizer.decode(ids[-10:]).rstrip().endswith(_THINK):
-        return 0
-    return next(count for count in range(1, 11) if _THINK in tokenizer.decode(ids[-count:]))
+def _ending(ids: list[int], tokenizer: PreTrainedTokenizerBase, pattern: re.Pattern[str]) -> int:
+    """How many of the last `ids` the `pattern` covers, or 0."""
+    return next((count for count in range(1, 20) if pattern.search(tokenizer.decode(ids[-count:]))), 0)
 
 
 def _moved(places: range, by: int) -> range:

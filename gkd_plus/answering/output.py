@@ -45,7 +45,8 @@ class Filter:
 
 def _sample(question: Question, answer: Answer) -> Sample:
     asked = [turn["content"] for turn in question.turns if turn["role"] == "user"]
-    return Sample(asked[-1] if asked else "", answer.message["content"], [], question.reference, question.cells)
+    texts = asked[-1] if asked else "", answer.message["content"]
+    return Sample(*texts, [], question.reference, question.cells, [answer.message])
 
 
 def write_output(path: Path, questions: Iterator[Question], journal: Journal, keep: Filter) -> Counter[str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -17,7 +18,7 @@ from trl.chat_template_utils import add_response_schema, parse_response
 from ..data.chat import Chat
 from ..data.collator import pad_id
 from ..data.lengths import position_limit
-from ..data.messages import REASONING_KEYS, Message, RowError, as_text, with_system_prompt
+from ..data.messages import REASONING_KEYS, Message, RowError, as_text, reasoning_of, with_system_prompt
 from ..distributed import note
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
@@ -30,7 +31,11 @@ from .questions import Answer, Question
 Done = Callable[[Question, Answer | Exception], None]  # An exception says why that one question got no answer.
 _ABOUT_THE_ROW = (400, 403, 413, 422)  # Moderation answers 403.
 _FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", None)
-_UNKNOWN_FIELD = re.compile(r"unsupported|not supported|not permitted|unknown|unrecognized|extra_forbidden", re.I)
+# How endpoints say that they do not know the field NAME.
+_UNKNOWN_FIELD = (
+    r"(unsupported|unknown|unrecognized) (\w+ ){0,2}\w+:? \W{0,2}NAME|NAME\W.{0,30}not (supported|permitted)"
+)
+_MOST_FORBIDDEN = 16  # If so many are, before any other reply, it is the key and not the rows.
 _FAILED = ("error", "abort")
 
 
@@ -60,6 +65,7 @@ class EndpointWriter:
     settings: Settings
     at_once: int
     _refused: set[str] = field(default_factory=set)  # Fields of ours that the endpoint does not take.
+    _statuses: Counter[int | None] = field(default_factory=Counter)
 
     def write(self, questions: Iterator[Question], known: Container[str], done: Done) -> None:
         """On an error or a Ctrl-C it sends nothing more, but waits for the answers that are on their way."""
@@ -85,12 +91,14 @@ class EndpointWriter:
         except ServerError as error:
             if self._learns_from(error, body):
                 return self._ask(question, done)
-            if error.status not in _ABOUT_THE_ROW:
+            self._statuses[error.status] += 1
+            if error.status not in _ABOUT_THE_ROW or self._statuses[403] == self._statuses.total() >= _MOST_FORBIDDEN:
                 raise
             return done(question, error)
+        self._statuses[reply.status_code] += 1
         with self.client.reading("/chat/completions"):
             told = reply.json()
-            choice = (told.get("choices") or [{}])[0]
+            choice = (told.get("choices") or [{"error": "no choices"}])[0]
             if failure := told.get("error") or choice.get("error") or choice.get("finish_reason") in _FAILED:
                 return done(
                     question, self.client.error(f"failed on it: {choice.get('finish_reason') or failure!s:.300}")
@@ -101,8 +109,8 @@ class EndpointWriter:
     def _learns_from(self, error: ServerError, body: dict[str, Any]) -> bool:
         """Whether it names a field that was sent as unknown, which later requests then do without."""
         ours = [name for name in ("max_tokens", "seed") if name in body and name not in self.settings.request_options]
-        named = {name for name in ours if name in str(error)}
-        if error.status not in (400, 422) or not named or not _UNKNOWN_FIELD.search(str(error)):
+        named = {name for name in ours if re.search(_UNKNOWN_FIELD.replace("NAME", name), str(error), re.I)}
+        if error.status not in (400, 422) or not named:
             return False
         if "seed" in named - self._refused:
             note("The endpoint takes no `seed`, so its samples cannot be repeated.")
@@ -130,7 +138,10 @@ def _as_turn(given: Message) -> Message:
     if isinstance(content, list):
         if thoughts := [as_text(part["thinking"], "thinking") for part in content if part["type"] == "thinking"]:
             turn["reasoning_content"] = "".join(thoughts)
-        content = as_text([part for part in content if part["type"] != "thinking"], "content")
+        content = as_text([part for part in content if part["type"] not in ("thinking", "refusal")], "content")
+    if "</think>" in content and not reasoning_of(turn):
+        thought, _, content = content.rpartition("</think>")
+        turn |= {"reasoning_content": thought} if (thought := thought.strip().removeprefix("<think>").strip()) else {}
     return {"role": "assistant", "content": content.strip(), **turn}
 
 
@@ -195,7 +206,11 @@ class LocalWriter:
 
 def _parsed(tokenizer: PreTrainedTokenizerBase, ids: list[int], prompt: list[int], tools: list | None) -> Message:
     """With its reasoning and calls apart from its content, as an endpoint gives them."""
-    if getattr(tokenizer, "response_template", None) is not None:
-        return _as_turn(parse_response(tokenizer, ids, prompt, tools))
-    thought, _, content = tokenizer.decode(ids, skip_special_tokens=True).rpartition("</think>")
-    return _as_turn({"content": content, "reasoning_content": thought.strip().removeprefix("<think>").strip()})
+    if getattr(tokenizer, "response_template", None) is None:
+        return _as_turn({"content": tokenizer.decode(ids, skip_special_tokens=True)})
+    turn, is_stop = (
+        parse_response(tokenizer, ids, prompt, tools),
+        not tokenizer.decode(ids[-1:], skip_special_tokens=True),
+    )
+    # The parser takes off only one of the stop tokens.
+    return _as_turn(turn | {"content": turn["content"].removesuffix(tokenizer.decode(ids[-1:]) * is_stop)})

@@ -33,12 +33,12 @@ class Sample:
     reference: str | None
     columns: Mapping[str, Any]
     turns: list[dict[str, Any]] | None = None  # If it was parsed. With tools, its `completion` is the last of them.
+    said: str | None = None  # Its answer, where the `completion` alone does not show that.
 
     @property
     def answer(self) -> str:
         """Without its reasoning."""
-        parsed = self.turns[-1] if self.turns and self.turns[-1]["role"] == "assistant" else {}
-        return text.without_reasoning(parsed["content"] if reasoning_of(parsed) else self.completion)
+        return text.without_reasoning(self.completion if self.said is None else self.said)
 
 
 def sample_of(row: Row, question: str, reference: str | None, tokenizer: PreTrainedTokenizerBase) -> Sample:
@@ -52,7 +52,16 @@ def sample_of(row: Row, question: str, reference: str | None, tokenizer: PreTrai
     ids, turns = [row.labels[i] for i in row.supervised], row.columns.get(TURNS)
     if turns is None and any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
         turns = [parse_response(tokenizer, ids, row.prompt)]
-    return Sample(question, completion, ids, reference, columns, turns)
+    return Sample(question, completion, ids, reference, columns, turns, _said(row, turns, tokenizer))
+
+
+def _said(row: Row, turns: list[dict[str, Any]] | None, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    if turns and reasoning_of(turns[-1]):  # The parser takes off only one of the stop tokens.
+        last = row.last_answer[-1:]
+        is_stop = not tokenizer.decode(last, skip_special_tokens=True)
+        return turns[-1]["content"].removesuffix(tokenizer.decode(last) * is_stop)
+    starts_thinking = tokenizer.decode(row.prompt[-8:]).rstrip().endswith("<think>")
+    return "" if starts_thinking and "</think>" not in tokenizer.decode(row.last_answer) else None
 
 
 class Metric(Protocol):

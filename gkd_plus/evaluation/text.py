@@ -24,7 +24,9 @@ _CHOICE = regex.compile(r"\s*\(?([A-J])[.)]?\s*")
 _LETTER = r"(?<![A-Za-z\d'])(?!I\b[ '\u2019][a-z]|A (?!is |or |and )[a-z])([A-J])(?![A-Za-z\d'])"
 _NAMED_CHOICE = regex.compile(r"(?i:answer|choice|option)(?: is|:)[\s:*(]*([A-J])(?![A-Za-z\d])|^\W*([A-J])[.):]")
 # As in "Apollo 11", "H2O" or "4 July 1776", where the number alone is not the answer.
-_NAME_WITH_A_NUMBER = regex.compile(r"\b(?!About|Approximately|Around|Answer|Only)\p{Lu}\p{L}*[ -]?\d|\d \p{Lu}\p{Ll}")
+_NAME_WITH_A_NUMBER = regex.compile(
+    r"\b(?!About|Approximately|Around|Answer|Only|Total|Result|USD|EUR|GBP|So\b|Thus)\p{Lu}\p{L}*[ -]?\d"
+)
 _FENCED = regex.compile(r"```(?:json)?\s(.*)```", regex.S)
 
 
@@ -96,7 +98,7 @@ def answer_match(prediction: str, reference: str) -> float:
     if boxed is not None and final_number(reference) is None:
         return float(_formula(prediction) == _formula(reference))
     is_name = len(reference.split()) <= 5 and "=" not in reference and _NAME_WITH_A_NUMBER.search(reference)
-    if not is_name and (expected := _last_number(reference)) is not None:
+    if (not is_name or final_number(reference) is not None) and (expected := _last_number(reference)) is not None:
         return float(_last_number(prediction) == expected)
     wanted, given = (" ".join(content_words(text) or words(text)) for text in (reference, prediction))
     return float(f" {wanted} " in f" {given} ") if wanted else exact_match(prediction, reference)

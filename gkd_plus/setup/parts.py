@@ -114,6 +114,7 @@ class Parts:
         if self.plan.samples_tokens:
             term.distill_weight, self.divergence.distill_weight = args.distill_weight, 0.0
         self.divergence.may_rest = bool(term.policy_weight or term.distill_weight)
+        term.logs_entropy = self.divergence.may_rest and not (self.divergence.distill_weight or args.ce_weight)
 
     def _use_own_loss(self, function: Callable[..., Tensor], beta: float) -> None:
         """It takes the place of the divergence, which is then only logged."""

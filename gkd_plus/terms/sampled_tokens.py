@@ -37,6 +37,7 @@ class SampledTokensTerm:
     policy_weight: float = 0.0
     clip: tuple[float, float] = (0.8, 1.2)  # For the policy's ratios.
     remembers: bool = False
+    logs_entropy: bool = True  # False if another term does, at a temperature of its own.
     _found: list[tuple[Sequence[Row], Tensor]] = field(default_factory=list)
 
     reads = frozenset({LOGITS})
@@ -60,7 +61,8 @@ class SampledTokensTerm:
             self._found.append((packed.rows, log_probs))
         values, _, logs = self._parts(known, slice(None), log_probs)
         stats = {name: (x.masked_fill(~known.is_own, 0).sum(), known.is_own.sum()) for name, x in logs.items()}
-        stats["entropy"] = each[:, 2].sum(), known.is_own.new_full((), len(each), dtype=torch.long)
+        if self.logs_entropy:
+            stats["entropy"] = each[:, 2].sum(), known.is_own.new_full((), len(each), dtype=torch.long)
         return (values.sum() + (surrogate - surrogate.detach())) / count, stats
 
     def _known(self, teacher: Scores, packed: Packed, device: torch.device) -> _Known:

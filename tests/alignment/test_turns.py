@@ -14,7 +14,7 @@ from tests import tiny
 from tests.data.test_formats import encode, supervised
 from tests.data.test_masks import TEMPLATES, with_template
 
-THINKERS = ["qwen2_5", "qwen3", "qwen3_5_think", "deepseek_r1_distill"]
+THINKERS = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "deepseek_r1_distill"]
 
 
 @pytest.mark.parametrize(("ours", "theirs"), list(permutations(THINKERS, 2)))
@@ -25,9 +25,12 @@ def test_reasoning_lies_in_one_block_and_the_answer_outside_it(tmp_path, ours, t
         tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path / name)
     args = GKDConfig(str(tmp_path / "out"), **tiny.QUIET, lmbda=1.0, align_tokenizers=True)
     plan = make_plan(args, str(tmp_path / ours), str(tmp_path / theirs))
-    (row,) = RowCollator(encoder_of(plan, training=True), plan.batches).rows([{"question": "cat"}])
+    rows = [{"question": "cat"}, {"question": "cat", "answer": "dog"}]
+    row, answered = RowCollator(encoder_of(plan, training=False), plan.batches).rows(rows)
     student, teacher = plan.student.tokenizer, plan.teachers[0].info.tokenizer
     is_open = student.decode(row.prompt).rstrip().endswith("<think>")
+    read = teacher.decode(row_aligner(plan, plan.teachers[0])(answered).row.input_ids).partition("cat")[2]
+    assert re.findall("</?think>|dog", read) in (["dog"], ["<think>", "</think>", "dog"]), read
     for text in ["river\n</think>\n\ndog"] if is_open else ["<think>\nriver\n</think>\n\ndog", "dog"]:
         sampled = row.completed([*student.encode(text), student.eos_token_id], "student")
         read = teacher.decode(row_aligner(plan, plan.teachers[0])(sampled).row.input_ids).partition("cat")[2]

@@ -169,7 +169,7 @@ def test_only_an_answer_that_ended_by_itself_is_kept_and_a_failed_row_is_named(t
 def test_a_local_teachers_reasoning_is_parsed(tmp_path, command, monkeypatch, name):
     tokenizer = with_template(name)
     tokenizer.save_pretrained(tmp_path / name), tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path / name)
-    ids = [*tokenizer.encode("<think>\n" * (name == "qwen3") + "river\n</think>\n\ndog"), tokenizer.eos_token_id]
+    ids = [*tokenizer.encode("<think>\n" * (name == "qwen3") + "river\n</think>\n\ndog"), tokenizer.pad_token_id]
     monkeypatch.setattr("gkd_plus.answering.writers.sample", lambda model, prompts, *_, **__: [ids] * len(prompts))
     run(command(teacher=tmp_path / name))
     assert written(tmp_path)[0]["messages"][-1] == {"role": "assistant", "content": "dog", "reasoning_content": "river"}
@@ -201,3 +201,11 @@ def test_a_local_teacher_writes_the_same_after_a_kill(tmp_path, command):
     journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:3]))
     run(command(concurrency=4))
     assert written(tmp_path) == whole
+
+
+def test_a_key_that_is_always_forbidden_stops_the_run(tmp_path, command, monkeypatch):
+    asked = []
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", lambda *_: asked.append(1) or httpx2.Response(403))
+    with pytest.raises(ConnectionError, match="403"):
+        run(command(server_url="http://127.0.0.1:1", concurrency=1, num_generations=20))
+    assert len(asked) == 16

@@ -22,6 +22,8 @@ from gkd_plus.evaluation.text import COMPARISONS, answer_match, token_f1, valid_
         ("Yorkshire", "York", 0),
         ("Gemini 11", "Apollo 11", 0),
         ("It was Apollo 11.", "Apollo 11", 1),
+        ("72", "Sum 72\n#### 72", 1),
+        ("18", "18 Dollars", 1),
         ("CO2", "H2O", 0),
         ("9 March 1776", "4 July 1776", 0),
         ("12", "About 12 apples", 1),

@@ -8,10 +8,12 @@ from datasets import Dataset
 from trl.chat_template_utils import add_response_schema
 
 import gkd_plus
-from gkd_plus.evaluation.metrics import BuiltIn, OwnMetric, Sample
+from gkd_plus.evaluation.metrics import BuiltIn, OwnMetric, Sample, sample_of
 from gkd_plus.own_code import loaded
 from gkd_plus.rollouts.toolbox import called
+from gkd_plus.types import Row
 from tests import tiny
+from tests.data.test_formats import encode
 from tests.data.test_masks import with_template
 
 THOUGHT = "<think>\nAdd.\n</think>\n\nFour.<|im_end|>"
@@ -100,3 +102,10 @@ def test_the_functions_of_one_file_share_its_state(tmp_path):
     add, count = (loaded(f"{tmp_path / 'own.py'}:{name}", "tool") for name in ("add", "count"))
     add()
     assert count() == 1
+
+
+def test_a_thought_that_the_prompt_opened_is_no_answer():
+    tokenizer = with_template("deepseek_r1_distill")
+    row = Row([], [], encode({"question": "cat"}, tokenizer).prompt_ids)
+    rows = (row.completed(tokenizer.encode(text), "student") for text in ("maybe 4", "maybe 3</think>4"))
+    assert BuiltIn("answer_match").scores([sample_of(each, "cat", "4", tokenizer) for each in rows]) == [0, 1]

@@ -80,3 +80,12 @@ def test_a_subclass_gets_trls_tensors_and_the_last_steps_are_logged(zoo, tmp_pat
 
     ours, theirs = observed(gkd_plus), observed(trl)
     assert ours[0] == theirs[0] and ours[1] == pytest.approx(theirs[1], rel=1e-4)
+
+
+def test_the_entropy_is_of_one_temperature(zoo, tmp_path):
+    def entropy(**parts):
+        trainer = tiny.gkd(zoo, tmp_path, trainer=parts, lmbda=1.0, num_generations=2, temperature=0.3)
+        trainer.train()
+        return tiny.logged(trainer, "entropy")[0]
+
+    assert entropy(reward_funcs="token_f1") == pytest.approx(entropy())
