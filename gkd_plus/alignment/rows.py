@@ -1,11 +1,11 @@
 """A student's row as a teacher with another tokenizer sees it: in its own template, with the student's answers."""
 
-import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.episodes import TURNS, between_turns, end_of_a_call, results_of
+from ..data.episodes import TURNS, TemplateDefaults, between_turns, end_of_a_call, results_of
 from ..data.lengths import cut_middle
 from ..data.teacher_prompt import TeacherPrompt, answer_places, paired_answers
 from ..losses.functional import IGNORE
@@ -13,9 +13,8 @@ from ..losses.pooled import Chunk
 from ..pictures import Picture
 from ..types import FILLER, Row
 from .aligner import Aligner
+from .retelling import Retelling, Turn
 from .translation import Link
-
-_OPEN, _OPEN_OR_EMPTY = re.compile(r"<think>\s*$"), re.compile(r"<think>\s*(</think>\s*)?$")
 
 
 @dataclass
@@ -38,7 +37,7 @@ class _Answer:
     context: list[int]  # The teacher's tokens since the last answer.
     places: range  # In the student's row.
     closing: list[int] = field(default_factory=list)
-    with_opening: bool = True
+    rendered: list[int] | None = None  # What the teacher's template makes of a data set's turn, if it fits.
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class RowAligner:
     aligner: Aligner
     prompt: TeacherPrompt  # With the teacher's tokenizer and budget.
     students_tokenizer: PreTrainedTokenizerBase
+    students_defaults: TemplateDefaults
 
     def is_chat(self, row: Row) -> bool:
         example = self.prompt.encoder.read(row.columns)
@@ -56,6 +56,18 @@ class RowAligner:
         ids = self.prompt.encoded(row.columns).prompt_ids if self.is_chat(row) else self._plain(row, row.prompt)
         return Row(ids, [IGNORE] * len(ids), ids, row.source, row.columns, images=self._images(row))
 
+    def for_student(self, row: Row, asked: Row, ids: list[int]) -> list[int]:
+        """The teacher's answer `ids` to the row that it was `asked`, as the student would write it."""
+        if not self.is_chat(row):
+            return self.aligner.to_student(ids, in_turn=False).ids
+        retelling = Retelling(self.aligner.to_student, self._options(row, self.students_defaults))
+        return retelling.after(row.prompt, Turn(ids, asked.prompt))
+
+    def _options(self, row: Row, defaults: TemplateDefaults) -> dict[str, Any]:
+        """What a model's chat template is given for this row."""
+        example = replace(self.prompt.encoder, defaults=defaults).read(row.columns)
+        return example.template_kwargs if example else {}
+
     def _images(self, row: Row) -> tuple[Picture, ...]:
         return self.prompt.encoder.images_of(row.columns)
 
@@ -65,11 +77,15 @@ class RowAligner:
         ids: list[int] = []
         result, read, done = AlignedRow(FILLER), set[int](), 0
         in_turn, limit = self.is_chat(row), self.prompt.encoder.budget.length
+        to_teacher = Retelling(self.aligner.to_teacher, self._options(row, self.prompt.encoder.defaults))
         for answer in self._answers(row, in_turn):
             ids += answer.context
             own = row.input_ids[answer.places.start : answer.places.stop]
-            with_opening = answer.with_opening and self.aligner.to_teacher.target.opens_after(ids)
-            translation = self.aligner.to_teacher(own, in_turn, answer.closing, with_opening)
+            if in_turn:
+                turn = Turn(own, row.input_ids[: answer.places.start])
+                ids, translation = to_teacher(turn, ids, answer.closing, answer.rendered)
+            else:
+                translation = self.aligner.to_teacher(own, in_turn=False)
             for link in translation.links:
                 source, target = _moved(link.source, answer.places.start), _moved(link.target, len(ids))
                 if target.stop <= limit:
@@ -93,35 +109,14 @@ class RowAligner:
             gaps = [between_turns(encoder.tokenizer, each, encoder.defaults.kwargs, stops) for each in results]
             closings = [end_of_a_call(encoder.tokenizer, encoder.defaults.kwargs, stops) for _ in gaps]
             parts = zip([own.prompt_ids, *gaps], answer_places(row.labels), [*closings, []], strict=True)
-            return [self._thinking_alike(_Answer(*each), row) for each in parts]
+            return [_Answer(*each) for each in parts]
         answers, done = [], 0
         for ours, theirs in paired_answers(row, own):
             turn = own.input_ids[theirs.start : theirs.stop]
-            voice = self.aligner.to_teacher.target
-            closing, with_opening = turn[voice.end_of(turn) :], turn[: len(voice.opening)] == voice.opening
-            answer = _Answer(own.input_ids[done : theirs.start], ours, closing, with_opening)
-            answers.append(self._thinking_alike(answer, row))
+            closing = turn[self.aligner.to_teacher.target.end_of(turn) :]
+            answers.append(_Answer(own.input_ids[done : theirs.start], ours, closing, turn if closing else None))
             done = theirs.stop
         return answers
-
-    def _thinking_alike(self, answer: _Answer, row: Row) -> _Answer:
-        """Some templates open a think block for the model. The teacher must be in one exactly when the student is."""
-        tokenizer, context, translator = self.prompt.encoder.tokenizer, answer.context, self.aligner.to_teacher
-        own, opening = row.input_ids[answer.places.start : answer.places.stop], translator.source.opening
-        is_open = bool(_ending(row.input_ids[: answer.places.start], self.students_tokenizer, _OPEN))
-        opens = self.students_tokenizer.decode(own[:8]).lstrip().startswith("<think>")
-        if opening and own[: len(opening)] == opening and "</think>" in self.students_tokenizer.decode(opening):
-            if translator.same_opening:
-                return answer
-            is_open = opens = False  # The student's template has closed an empty block, which is not translated.
-        if not (is_open or opens):
-            if not _ending(context, tokenizer, _OPEN):
-                return answer
-            context = context + tokenizer.encode("\n</think>\n\n", add_special_tokens=False)
-        else:
-            context = context[: len(context) - _ending(context, tokenizer, _OPEN_OR_EMPTY)]
-            context = context + tokenizer.encode("<think>\n" * is_open, add_special_tokens=False)
-        return replace(answer, context=context, with_opening=False)
 
     def _plain(self, row: Row, ids: list[int]) -> list[int]:
         """Without a template, the teacher gets the very text that the student has before its first target."""
@@ -130,11 +125,6 @@ class RowAligner:
         own = encoder.opening + encoder.tokenize([self.prompt.plain(row.columns, text)])[0].ids
         start = self.aligner.to_teacher.target.stop if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         return cut_middle(own, encoder.budget.prompt_room()) or [start]
-
-
-def _ending(ids: list[int], tokenizer: PreTrainedTokenizerBase, pattern: re.Pattern[str]) -> int:
-    """How many of the last `ids` the `pattern` covers, or 0."""
-    return next((count for count in range(1, 20) if pattern.search(tokenizer.decode(ids[-count:]))), 0)
 
 
 def _moved(places: range, by: int) -> range:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from ..data.causal_encoding import CausalEncoder
 from ..losses.functional import IGNORE
+from .turns import TurnFormat
 from .vocabulary import Vocabulary
 
 # Before each word, and around bytes that are not UTF-8.
@@ -21,8 +22,10 @@ class Voice:
     """How a model writes a turn. Its template puts `opening` in front of an answer's text, and `stop` after it."""
 
     vocabulary: Vocabulary
+    turns: TurnFormat
     opening: list[int]
     space: bytes  # After the `opening`. It belongs to the answer's first token.
+    ending: list[int]  # Between the text and the `stop`. Few templates have one.
     stop: int
 
     @classmethod
@@ -38,11 +41,15 @@ class Voice:
         if spaced and opening and vocabulary.pieces[opening[-1]] == b" ":
             opening.pop()
         spaced &= not vocabulary.text(row.prompt_ids).endswith(b" ")
-        return cls(vocabulary, opening, b" " * spaced, stop)
+        past = next((n for n in range(len(turn)) if b"Answer" in vocabulary.text(turn[:n])), len(turn))
+        ending = list(takewhile(lambda i: i not in vocabulary.stops, turn[past:])) if stop in turn else []
+        return cls(vocabulary, TurnFormat(tokenizer), opening, b" " * spaced, ending, stop)
 
-    def opens_after(self, context: list[int]) -> bool:
-        """Whether the `opening` is still to come. An option of the template may have put it into the prompt."""
-        return context[-len(self.opening) :] != self.opening
+    def opening_after(self, context: list[int]) -> list[int]:
+        """What must still come before an answer's text. A template's option may have put it into the prompt."""
+        if not self.opening and self.turns.is_thinking(context):
+            return self.turns.tokenizer.encode("\n</think>\n\n", add_special_tokens=False)
+        return self.opening * (context[-len(self.opening) :] != self.opening)
 
     def end_of(self, ids: Sequence[int]) -> int:
         """Where an answer's first stop token is."""
@@ -88,18 +95,19 @@ class Translator:
         return [voice.vocabulary.pieces[i] or voice.vocabulary.names.get(i) for i in ids]
 
     def __call__(
-        self, ids: list[int], in_turn: bool, closing: Sequence[int] = (), with_opening: bool = True
+        self, ids: list[int], in_turn: bool, closing: Sequence[int] = (), opening: Sequence[int] | None = None
     ) -> Translation:
-        """`in_turn` is false for text outside a chat template. `closing` ends the target's turn, if not its `stop`."""
+        """`in_turn` is false for text outside a chat template.
+
+        `opening` and `closing` stand around the target's text, in place of its usual `opening` and `stop`.
+        """
         result, start, end = Translation(), 0, self.source.end_of(ids)
         if in_turn and not self.same_opening:
             start = result.of_template = len(self.source.opening) * (
                 ids[: len(self.source.opening)] == self.source.opening
             )
-            # An opening such as an empty `<think>` block gives way to an answer that starts one of its own.
-            tag = tuple(self.target.vocabulary.text(self.target.opening).split()[:1])
-            if with_opening and not self.source.vocabulary.text(ids[start:]).lstrip().startswith(tag):
-                result.ids += self.target.opening
+        if in_turn and not (self.same_opening and self.target.opening):
+            result.ids += self.target.opening if opening is None else opening
         opens = in_turn and any(self.spaces)
         for is_text, group in groupby(ids[start:end], lambda i: bool(self.source.vocabulary.pieces[i])):
             run = list(group)

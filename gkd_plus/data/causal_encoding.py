@@ -37,7 +37,7 @@ class CausalEncoder(Encoder):
 
     def draft(self, example: Example) -> Draft:
         if example.messages is not None:
-            return self._conversation_draft(example.messages, example.template_kwargs)
+            return self.conversation_draft(example.messages, example.template_kwargs)
         if example.input_ids is not None:
             return Draft([])
         prompt = example.prompt or ""
@@ -46,7 +46,7 @@ class CausalEncoder(Encoder):
             whole = whole if whole == prompt else whole.rstrip()  # It ends already, so it gets no second EOS.
         return Draft([prompt, whole], findings={UNTEMPLATED} if is_untemplated(example, self.tokenizer) else set())
 
-    def _conversation_draft(self, messages: list[Message], own_kwargs: dict[str, Any]) -> Draft:
+    def conversation_draft(self, messages: list[Message], own_kwargs: dict[str, Any]) -> Draft:
         kwargs = ({} if self.tokenizer.chat_template else {"chat_template": PLAIN_TEMPLATE}) | own_kwargs
         chat = Chat(self.tokenizer, messages, kwargs)
         found = self._audit(chat)

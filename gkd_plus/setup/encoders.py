@@ -43,7 +43,9 @@ def teachers_checks(plan: Plan) -> list[TeachersCheck]:
 
 def row_aligner(plan: Plan, teacher: TeacherPlan) -> RowAligner | None:
     prompt = teacher.aligner and teacher_prompt(plan, teacher)
-    return RowAligner(teacher.aligner, prompt, plan.student.tokenizer) if teacher.aligner and prompt else None
+    if not (teacher.aligner and prompt):
+        return None
+    return RowAligner(teacher.aligner, prompt, plan.student.tokenizer, _defaults(plan, plan.student))
 
 
 def teacher_prompt(plan: Plan, teacher: TeacherPlan) -> TeacherPrompt | None:

@@ -52,10 +52,10 @@ class AlignedTeacher(WrappingTeacher):
         with together():
             asked = [self.rows.asked(row) for row in rows]
         written = super().completions(asked, self._own(sampling), seed)
-        translate, answers = self.rows.aligner.to_student, []
-        for row, ids in zip(rows, written, strict=True):
-            own = translate(ids, self.rows.is_chat(row), with_opening=translate.target.opens_after(row.prompt)).ids
-            answers.append(own[: sampling.room(row.prompt)] or [translate.target.stop])
+        answers = []
+        for row, question, ids in zip(rows, asked, written, strict=True):
+            own = self.rows.for_student(row, question, ids)
+            answers.append(own[: sampling.room(row.prompt)] or [self.rows.aligner.to_student.target.stop])
         return answers
 
     def _own(self, sampling: Sampling) -> Sampling:
