@@ -8,13 +8,15 @@ from PIL import Image
 
 from tests import tiny
 
-KINDS = ("idefics3", "qwen3_vl", "gemma3")
+KINDS = ("idefics3", "qwen3_vl", "gemma3", "llava_onevision")
 _TOKENS = {
+    "llava_onevision": ["<image>", "<video>"],
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
     "qwen3_vl": ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"],
     "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
 }
 _PLACES = {
+    "llava_onevision": "<image>",
     "idefics3": "<image>",
     "qwen3_vl": "<|vision_start|><|image_pad|><|vision_end|>",
     "gemma3": "<start_of_image>",
@@ -30,7 +32,18 @@ class StillQwen3VLProcessor(hf.Qwen3VLProcessor):
         hf.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
 
 
-hf.AutoProcessor.register(type("Unused", (hf.PreTrainedConfig,), {}), StillQwen3VLProcessor, exist_ok=True)
+class StillLlavaOnevisionProcessor(hf.LlavaOnevisionProcessor):
+    def __init__(self, image_processor=None, tokenizer=None, chat_template=None, num_image_tokens=None, **kwargs):
+        self.num_image_tokens, self.vision_feature_select_strategy = num_image_tokens, "full"
+        self.image_token, self.video_token = _TOKENS["llava_onevision"]
+        self.image_token_id, self.video_token_id = tokenizer.convert_tokens_to_ids(_TOKENS["llava_onevision"])
+        self.vision_aspect_ratio = "anyres_max_9"
+        hf.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+for still in (StillQwen3VLProcessor, StillLlavaOnevisionProcessor):
+    hf.AutoProcessor.register(type("Unused", (hf.PreTrainedConfig,), {}), still, exist_ok=True)
+_PINPOINTS = [[16, 16], [16, 32], [32, 16]]
 
 
 def tokenizer(kind):
@@ -53,6 +66,9 @@ def processor(kind, fine):
     if kind == "qwen3_vl":
         size = {"shortest_edge": 64, "longest_edge": 400 + 500 * fine}
         return StillQwen3VLProcessor(hf.Qwen2VLImageProcessorPil(size=size, patch_size=4), **shared)
+    if kind == "llava_onevision":
+        images = hf.LlavaOnevisionImageProcessorPil(size={"height": 16, "width": 16}, image_grid_pinpoints=_PINPOINTS)
+        return StillLlavaOnevisionProcessor(images, num_image_tokens=16 if fine else 4, **shared)
     images = hf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
     return hf.Gemma3Processor(images, image_seq_length=16 if fine else 4, **shared)
 
@@ -69,6 +85,9 @@ def model(kind, fine):
         vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": 16, "deepstack_visual_indexes": [0]}
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
         own |= {"vision_start_token_id": ids[1], "vision_end_token_id": ids[2], "video_token_id": ids[3]}
+    elif kind == "llava_onevision":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 4 if fine else 8}
+        own |= {"video_token_id": ids[1], "image_grid_pinpoints": _PINPOINTS}
     else:
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
         own |= (

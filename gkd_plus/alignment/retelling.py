@@ -17,7 +17,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Retelling:
-    """A turn that has only content is copied byte for byte. Any other is parsed, and the target's template writes it."""
+    """A turn that has only content is copied byte for byte. The target's template writes any other."""
 
     translator: Translator
     options: Mapping[str, Any]  # Of the target's chat template.

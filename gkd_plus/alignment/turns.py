@@ -52,7 +52,7 @@ class TurnFormat:
         return self.text(context[-8:]).rstrip().endswith("<think>")
 
     def parsed(self, ids: list[int], stop: list[int], context: list[int], tools: list[Message] | None) -> Message:
-        """`stop` holds the token after the `ids`, if the turn has ended. The `tools` say which type each argument has."""
+        """`stop` holds the token after the `ids`, if the turn has ended. The `tools` give the arguments' types."""
         text = self.text(ids)
         turn = {"content": text}
         if getattr(self._parser, "response_template", None) is not None:

@@ -16,6 +16,7 @@ from ..setup.encoders import prepared_rows
 from ..setup.metric_checks import check_own_metrics
 from ..setup.options import upgraded
 from ..setup.rollout_options import RewardOptions
+from ..teachers.adapters import find_adapter
 from ..teachers.compatibility import describe
 from ..teachers.loading import loading_kwargs
 from ..trainers.bridge import Bridge
@@ -47,9 +48,11 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     folder, is_own = main_first(lambda: _results_folder(run, student))
     recipe.args.output_dir = str(folder)
     results = measure_models(recipe, student, held_out)
+    quantization = loading_kwargs(recipe.args.model_init_kwargs, False).get("quantization_config")
+    loading = {"quantization": quantization.to_dict()} if quantization else {}  # Of the base and the student.
     if recipe.args.should_save:
         with RunFolder(folder).writing() as place:
-            (place / "eval.json").write_text(json.dumps({"format_version": 1, **results}, indent=1))
+            (place / "eval.json").write_text(json.dumps({"format_version": 1, **results, **loading}, indent=1))
             if not is_own:
                 (place / _WHOSE).write_text(json.dumps({"format_version": 1, "student": _full_name(student)}))
         print(summary(read_run(folder, afterwards=True)))
@@ -102,7 +105,8 @@ def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, di
         recipe.args.teacher_model_init_kwargs = None
     known = base.distillation_parts.teacher_samples
     del base
-    trained = recipe.trainer(rows, rows, kind, model=student, peft_config=None, **loaded)
+    adapter = None if find_adapter(student, plan.student_kwargs) else recipe.peft_config_if_quantized()
+    trained = recipe.trainer(rows, rows, kind, model=student, peft_config=adapter, **loaded)
     trained.distillation_parts.teacher_samples |= known
     return results | {"student": _sample_metrics(trained, "student")} | teachers
 

@@ -20,7 +20,8 @@ _BLANK_SIZE = 56, 56
 class Eyes:
     processor: ProcessorMixin
     config: PreTrainedConfig
-    _texts: dict[tuple[int, int], str] = field(default_factory=dict)  # By the image's size, which decides it.
+    # By the sizes of a row's images, which decide them.
+    _texts: dict[tuple[tuple[int, int], ...], tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def placeholder(self) -> str:
@@ -37,20 +38,23 @@ class Eyes:
         """In a sample, these would stand for an image or a video that is not there."""
         return {self.image_id, getattr(self.config, "video_token_id", None) or self.image_id}
 
-    def text_of(self, picture: Picture) -> str:
-        """What the processor puts in place of the placeholder."""
-        image = picture.open()
-        if image.size not in self._texts:
-            (ids,) = self.processor(text=[self.placeholder], images=[[image]], add_special_tokens=False)["input_ids"]
-            self._texts[image.size] = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return self._texts[image.size]
+    def texts_of(self, pictures: Images) -> tuple[str, ...]:
+        """What the processor puts in place of each placeholder. Some spend fewer tokens on one of several images."""
+        images, tokenizer = [picture.open() for picture in pictures], self.processor.tokenizer
+        sizes = tuple(image.size for image in images)
+        if sizes not in self._texts:
+            text = tokenizer.eos_token.join([self.placeholder] * len(images))
+            (ids,) = self.processor(text=[text], images=[images], add_special_tokens=False)["input_ids"]
+            written = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            self._texts[sizes] = tuple(written.split(tokenizer.eos_token))
+        return self._texts[sizes]
 
     def blank_row(self) -> Row:
         """With an image and no targets, for a rank that must run the vision tower only because the others do."""
         from PIL import Image
 
         picture = Picture(Image.new("RGB", _BLANK_SIZE, "white"))
-        ids = [*self.processor.tokenizer.encode(self.text_of(picture), add_special_tokens=False), 0]
+        ids = [*self.processor.tokenizer.encode(self.texts_of([picture])[0], add_special_tokens=False), 0]
         return Row(ids, [IGNORE] * len(ids), ids, "filler", images=(picture,))
 
     def inputs(self, images: Sequence[Images], ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class VisionEncoder(CausalEncoder):
         if not example.images or example.messages is None or self.eyes is None:
             return super().draft(example)
         usual = vars(dialect_of(self.tokenizer, example.template_kwargs.get("chat_template")))
-        texts = tuple(map(self.eyes.text_of, example.images))
+        texts = self.eyes.texts_of(example.images)
         dialect = _ImageDialect(**usual, placeholder=self.eyes.placeholder, texts=texts)
         chat = Chat(self.tokenizer, example.messages, example.template_kwargs, dialect)
         found = self._audit(Chat(self.tokenizer, without_marks(example.messages), example.template_kwargs))

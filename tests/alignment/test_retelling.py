@@ -76,6 +76,8 @@ def can_parse(name, kind):
 @pytest.mark.parametrize("sampled", [False, True])
 def test_a_turn_is_read_as_the_readers_template_writes_it_and_its_text_is_linked(kind, sampled):
     names, wrong = [name for name in distinct() if own_turn(name, kind)], []
+    # DeepSeek-R1's template does not end a turn that has a call.
+    names = [name for name in names if set(own_turn(name, kind)[1].ids) & set(voice(name).vocabulary.stops)]
     writers = [name for name in names if not sampled or can_parse(name, kind)]
     assert len(writers) >= 8
     for ours in writers:

@@ -140,3 +140,15 @@ def test_eval_compares_a_student_that_taught_itself_with_its_base(tmp_path, flag
 def test_an_empty_flag_unsets_the_teacher(tmp_path, flags):
     run(["sft", *flags(teacher=None), "--teacher_model_name_or_path="])
     assert read_run(tmp_path / "out").models["teacher"] is None
+
+
+def test_eval_names_a_missing_student_before_it_scores_the_base(tmp_path, scored):
+    with pytest.raises((OSError, ValueError), match="absent"):
+        run(["eval", "--student", str(tmp_path / "absent"), *scored()])
+    assert not list(tmp_path.glob("out/**/*.json"))
+
+
+def test_eval_says_that_it_scored_quantized_models(zoo, tmp_path, scored):
+    pytest.importorskip("bitsandbytes")
+    run(["eval", "--student", str(zoo / "student"), *scored(teacher=None, load_in_4bit=True)])
+    assert json.loads((tmp_path / "out/eval.json").read_text())["quantization"]["load_in_4bit"]

@@ -63,3 +63,13 @@ def test_a_server_gets_each_rows_own_room_and_only_the_students_weights(zoo, tmp
     assert len(set(map(len, found))) > 1 and set(sent[0]) == set(
         AutoModelForCausalLM.from_pretrained(zoo / "wide_teacher").state_dict()
     )
+
+
+def test_a_colocated_engine_is_asked_for_the_runs_own_length(zoo, tmp_path, monkeypatch):
+    def engine(*args, max_model_length, **options):
+        raise LookupError(max_model_length)
+
+    monkeypatch.setattr("gkd_plus.rollouts.vllm.VLLMGeneration", engine)
+    longest = max(len(row["prompt_ids"]) for row in tiny.gkd(zoo, tmp_path, lmbda=1.0).train_dataset)
+    with pytest.raises(LookupError, match=f"^{longest + 6}$"):
+        tiny.gkd(zoo, tmp_path, use_vllm=True, lmbda=1.0, max_new_tokens=6)

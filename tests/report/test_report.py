@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from gkd_plus.output.folder import RunFolder
+from gkd_plus.report.card import write_cards
 from gkd_plus.report.collapse import CollapseWatch
 from gkd_plus.report.page import write_report
 from gkd_plus.report.results import read_run, score_of
@@ -66,3 +68,25 @@ def test_a_collapse_is_reported_once(name, values, count):
     watch = CollapseWatch()
     warnings = [warning for step, value in enumerate(values) for warning in watch.observe(step, {name: value})]
     assert len(warnings) == count and all("lower `learning_rate`" in warning for warning in warnings)
+
+
+def test_runs_with_the_same_prompts_in_another_order_are_compared(tmp_path):
+    runs = [stored_run(tmp_path / name, (0, 9, 2, 8)) for name in "ab"]
+    for path in runs[1].glob("samples/*.json"):
+        stored = json.loads(path.read_text())
+        path.write_text(json.dumps(stored | {"rows": stored["rows"][::-1]}))
+    assert "different prompts" not in write_report(runs).read_text()
+
+
+def test_a_stop_while_the_card_is_written_leaves_the_old_one(tmp_path, monkeypatch):
+    def half_written(path, data):
+        path.write_text("")
+        raise KeyboardInterrupt
+
+    folder = stored_run(tmp_path / "run", (0, 9, 2, 8))
+    write_cards(RunFolder(folder), read_run(folder), {})
+    whole = (folder / "README.md").read_text()
+    monkeypatch.setattr("pathlib.Path.write_bytes", half_written)
+    with pytest.raises(KeyboardInterrupt):
+        write_cards(RunFolder(folder), read_run(folder), {})
+    assert "gkd_plus" in whole and (folder / "README.md").read_text() == whole

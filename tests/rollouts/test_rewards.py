@@ -203,3 +203,15 @@ def test_async_rewards_share_one_loop_and_leave_the_callers_config_alone(zoo, tm
     args = GKDConfig(str(tmp_path), **tiny.SGD | GROUPS | {"max_steps": 2, "max_new_tokens": 3})
     asyncio.run(in_a_notebook())
     assert len(loops) == 1 and args.reward_funcs is None
+
+
+def test_log_extra_logs_numbers_and_names_text(zoo, tmp_path):
+    def reward(completion_ids, **given):
+        given["log_extra"]("three", [3] * len(completion_ids))
+        given["log_extra"]("words", ["a"] * len(completion_ids))
+        return [len(ids) for ids in completion_ids]
+
+    trainer = tiny.gkd(zoo, tmp_path, data=ROWS, trainer={"reward_funcs": reward}, temperature=1.0, **GROUPS)
+    with pytest.warns(UserWarning, match="`words` is not kept"):
+        trainer.train()
+    assert tiny.logged(trainer, "three") == [3]

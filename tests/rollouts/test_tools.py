@@ -133,3 +133,13 @@ def test_refusals(models, tmp_path, options, message):
 def test_half_a_character_in_a_call_is_only_an_error_for_the_student(models, tmp_path):
     (row,) = rollout(build(models, tmp_path, ROWS[:1], {"red": [call("\ud800"), "no"]}))
     assert "Tool \\ud800 not found" in agent.tokenizer().decode(row.input_ids)
+
+
+def test_a_result_of_many_megabytes_is_not_tokenized(models, tmp_path, monkeypatch):
+    def dump() -> str:
+        """Everything."""
+        return "river " * 2_000_000
+
+    monkeypatch.setattr("gkd_plus.rollouts.tools.between_turns", None)
+    trainer = build(models, tmp_path, ROWS[:1], {"red": [call("dump")]}, parts={"tools": [dump]})
+    assert targets(rollout(trainer)[0]) == call("dump") + "<|im_end|>"

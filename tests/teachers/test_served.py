@@ -302,3 +302,9 @@ def test_a_server_that_gives_one_number_logs_no_agreement(zoo, tmp_path):
         }
         metrics = tiny.gkd(zoo, tmp_path, **options).evaluate(tiny.chats(2))
     assert "eval_divergence" in metrics and "eval_top1_agreement" not in metrics
+
+
+def test_states_that_lack_the_final_norm_are_refused(zoo, tmp_path, served, monkeypatch):
+    monkeypatch.setattr("gkd_plus.servers.handshake._WITHOUT_FINAL_NORM", ("llama",))
+    with pytest.raises(ServerError, match="without their final norm"):
+        served("pooling")[1]()

@@ -282,3 +282,16 @@ def test_refused_before_any_weights_load(zoo, tmp_path, monkeypatch, options, me
     monkeypatch.setattr("gkd_plus.trainers.gkd.load_student", None)
     with pytest.raises(ValueError, match=message):
         gkd(zoo, tmp_path, **options)
+
+
+def test_a_cross_entropy_that_no_row_gets_is_named(zoo, tmp_path, caplog):
+    tiny.gkd(zoo, tmp_path, lmbda=1.0, ce_weight=0.5)
+    assert "`ce_weight` has no effect" in caplog.text
+
+
+def test_an_fp8_teacher_is_not_sharded(zoo, tmp_path):
+    teacher = tiny.config(quantization_config={"quant_method": "fp8"})
+    for part in (teacher, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "fp8")
+    with pytest.raises(ValueError, match="quantized teacher can be neither sharded"):
+        tiny.gkd(zoo, tmp_path / "out", teacher=str(tmp_path / "fp8"), teacher_sharding="shard")
