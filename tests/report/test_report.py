@@ -75,7 +75,7 @@ def test_runs_with_the_same_prompts_in_another_order_are_compared(tmp_path):
     for path in runs[1].glob("samples/*.json"):
         stored = json.loads(path.read_text())
         path.write_text(json.dumps(stored | {"rows": stored["rows"][::-1]}))
-    assert "different prompts" not in write_report(runs).read_text()
+    assert "different prompts" not in write_report(runs, tmp_path / "both.html").read_text()
 
 
 def test_a_stop_while_the_card_is_written_leaves_the_old_one(tmp_path, monkeypatch):
