@@ -37,8 +37,8 @@ def run_case(source: Path, case: str, folder: str) -> None:
     os.environ["HF_DATASETS_CACHE"] = folder
     from transformers import AutoTokenizer
 
-    from gkd_plus.data.causal_encoding import CausalEncoder
-    from gkd_plus.data.lengths import Budget
+    from gkd_plus.data.encode.causal import CausalEncoder
+    from gkd_plus.data.encode.lengths import Budget
     from gkd_plus.data.prepare import prepare_dataset
     from gkd_plus.data.sources import load_source
 

@@ -38,7 +38,7 @@ def a_step(case: str, folder: Path, batch: int = ROWS, opening: int = 0, **optio
 
 
 def unshared_opening(folder: Path) -> dict[str, Any]:
-    with patch("gkd_plus.models.varlen.LEAST_SHARED", math.inf):
+    with patch("gkd_plus.models.fast.varlen.LEAST_SHARED", math.inf):
         return a_step("gkd_plus_off", folder, opening=256, **OURS)
 
 
@@ -49,8 +49,8 @@ def a_token(folder: Path, fixed_shapes: bool) -> dict[str, Any]:
     from gkd_plus.generation.fixed_decoder import FixedShapeDecoder
     from gkd_plus.generation.sampling import sample
     from gkd_plus.generation.settings import Sampling
+    from gkd_plus.layouts.choice import causal_layout
     from gkd_plus.layouts.padded import PaddedLayout
-    from gkd_plus.setup.layouts import causal_layout
 
     device, seconds = torch.device(DEVICE), []
     model = AutoModelForCausalLM.from_pretrained(folder / "teacher", dtype=step.DTYPE, device_map={"": device})

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from harness import CUDA, DEVICE
 
-from gkd_plus._onednn import onednn_linear, onednn_weight, suits_onednn
+from gkd_plus.core._onednn import onednn_linear, onednn_weight, suits_onednn
 
 
 def _rate(product: Callable[[], object], operations: int) -> float:

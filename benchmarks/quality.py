@@ -22,9 +22,9 @@ from tasks import TASKS, Rows, Task
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainerCallback
 
 import gkd_plus
-from gkd_plus.evaluation.text import COMPARISONS
 from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.settings import Sampling
+from gkd_plus.metrics.text import COMPARISONS
 from gkd_plus.models.replica import replica
 from gkd_plus.report.results import score_of
 

@@ -21,7 +21,7 @@ from trl.experimental.gold import GOLDConfig, GOLDTrainer
 
 import gkd_plus
 from gkd_plus.alignment.aligner import Aligner
-from gkd_plus.data.chat import PLAIN_TEMPLATE
+from gkd_plus.data.encode.chat import PLAIN_TEMPLATE
 
 STUDENT = "distilbert/distilgpt2"
 ANSWERS = Path("runs/two_tokenizers/answers.json")

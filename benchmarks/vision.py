@@ -18,7 +18,7 @@ from peft import LoraConfig
 from transformers import AutoModelForImageTextToText, AutoProcessor, ProcessorMixin
 
 import gkd_plus
-from gkd_plus.evaluation.text import COMPARISONS
+from gkd_plus.metrics.text import COMPARISONS
 from gkd_plus.report.results import score_of
 
 TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -1,54 +1,127 @@
-"""Writes options.md from the configs' own fields."""
+"""Writes what follows from the code's own declarations: options.md, combinations.md and the commands' help."""
 
+import json
+import re
 from dataclasses import MISSING, fields
 from pathlib import Path
 
 import gkd_plus
-from gkd_plus.setup import options, rollout_options, teacher_options, vision_options
+from gkd_plus.cli.help import OPTIONS
+from gkd_plus.cli.recipes.recipe import JOBS, parser_of
+from gkd_plus.config.declaring import declared
+from gkd_plus.config.specs import Spec
+from gkd_plus.config.teacher_entries import SETTINGS
+from gkd_plus.wiring import refusals
 
-PAGE = Path(__file__).with_name("options.md")
 OPENING = """# Options
 
 Each is an argument of a config, a recipe key and a flag. A config also has all the options of the class that it
-extends, and `gkd-plus JOB --help` lists those too. Recipes add TRL's `ScriptArguments`, `ModelConfig` and
-`DatasetMixtureConfig`.
-"""
+extends, and `gkd-plus JOB --help-all` lists those too. Recipes add TRL's `ScriptArguments`, `ModelConfig` and
+`DatasetMixtureConfig`."""
+COMBINATIONS = """# What combines
+
+Any teacher, rollout and loss combine, but for the cases on this page. Each is found before any weights load.
+
+A term or a rollout also needs the teacher to provide what it reads: `logits` for the divergence, `completions`
+for `seq_kd`, and `states` for `hidden_weight`. [Teachers](teachers.md) shows which of them provide what."""
 CONFIGS = ("GKDConfig", "DistillationConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
-GROUPS = {
-    "Divergence": options.DivergenceOptions,
-    "Teacher": options.TeacherNameOptions,
-    "Kinds of teacher, and how much of one is used": teacher_options.TeacherKindOptions,
-    "What the teacher alone sees": teacher_options.TeacherPromptOptions,
-    "Hidden states": options.HiddenOptions,
-    "Language models": options.TokenOptions,
-    "Sampling": options.GenerationOptions,
-    "Filters for sampling": rollout_options.FilterOptions,
-    "Rewards and reuse": rollout_options.RewardOptions,
-    "Tools": rollout_options.ToolOptions,
-    "Images": vision_options.VisionOptions,
-    "vLLM": options.VllmOptions,
+# The options of transformers and TRL that most runs set. `--help` shows them before all of ours.
+USUAL = {
+    "model_name_or_path": "The student: a hub id or a folder.",
+    "dataset_name": "A JSONL, JSON, CSV or Parquet file, a folder or a hub id.",
+    "test_split_size": "The share of the data to hold out for evaluation.",
+    "output_dir": "Where the run is saved.",
+    "use_peft": "Train a LoRA adapter.",
+    "lora_r": "Its rank.",
+    "dtype": "The student's: bfloat16, float16 or float32.",
+    "learning_rate": "About 2e-4 with LoRA, and 1e-5 without.",
+    "num_train_epochs": "Passes over the data.",
+    "max_steps": "Stop after so many steps instead.",
+    "per_device_train_batch_size": "Rows in a micro-batch.",
+    "gradient_accumulation_steps": "Micro-batches in a step.",
+    "max_completion_length": "The most tokens in a sample.",
+    "eval_strategy": "`epoch`, or `steps` with --eval_steps, to evaluate along the way.",
+    "metric_for_best_model": "With --load_best_model_at_end, what chooses the saved checkpoint.",
+    "resume_from_checkpoint": "True for the last whole checkpoint, or a checkpoint's folder.",
 }
 
 
-def table(owner: type) -> str:
-    """The options that `owner` itself declares."""
-    rows = ["| Option | Default | Meaning |", "|---|---|---|"]
-    for field in fields(owner):
-        if field.name in owner.__annotations__ and field.init and field.default is not MISSING:
-            default = "automatic" if field.name == "padding_free" else f"`{field.default}`"
-            rows.append(f"| `{field.name}` | {default} | {field.metadata['help']} |")
-    return "\n".join(rows)
+def own_options(owner):
+    return [each for each in fields(owner) if each.name in vars(owner).get("__annotations__", ()) and each.init]
 
 
-def page() -> str:
-    parts = [OPENING.rstrip()]
-    for title, group in GROUPS.items():
-        users = [f"`{name}`" for name in CONFIGS if issubclass(getattr(gkd_plus, name), group)]
-        parts += [f"## {title}", f"In {', '.join(users)}.", table(group)]
+def groups(*classes):
+    """The classes of options that these are made of. The first line of each one's docstring is its title."""
+    kinds = dict.fromkeys(kind for each in classes for kind in reversed(each.__mro__))
+    return [
+        kind for kind in kinds if kind.__module__.startswith("gkd_plus.config.") and kind.__name__.endswith("Options")
+    ]
+
+
+def table(heads, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])
+
+
+def options_table(owner):
+    def default(each):
+        return "automatic" if each.name == "padding_free" else f"`{each.default}`"
+
+    own = [each for each in own_options(owner) if each.default is not MISSING]
+    return table(["Option", "Default", "Meaning"], [(f"`{x.name}`", default(x), x.metadata["help"]) for x in own])
+
+
+def options_page():
+    configs, parts = {name: getattr(gkd_plus, name) for name in CONFIGS}, [OPENING]
+    for group in groups(*configs.values()):
+        users = [f"`{name}`" for name, config in configs.items() if issubclass(config, group)]
+        parts += [f"## {group.__doc__}", f"In {', '.join(users)}.", options_table(group)]
+    settings = [
+        (f"`{name}`", each.metadata["help"] or f"`{each.metadata['flat']}`, for this teacher alone.")
+        for name, each in SETTINGS.items()
+    ]
+    parts += ["## An entry of `teachers`", table(["Setting", "Meaning"], settings)]
     for name in (*CONFIGS, "ScriptArguments", "ModelConfig"):
-        parts += [f"## Only in `{name}`", table(getattr(gkd_plus, name))]
+        parts += [f"## Only in `{name}`", options_table(getattr(gkd_plus, name))]
     return "\n\n".join(parts) + "\n"
 
 
+def specs(kind=Spec):
+    return [each for sub in kind.__subclasses__() for each in (sub, *specs(sub))]
+
+
+def combinations_page():
+    ours = sorted(
+        {kind for kind in specs() if kind.__module__.startswith("gkd_plus.")}, key=lambda kind: kind.__module__
+    )
+    refused = [(kind.TITLE, text) for kind in ours for text in vars(kind).get("REFUSALS", ())]
+    needs = [*refusals.OF_A_CONFIG, *refusals.OF_A_PLAN, *refusals.WITHOUT_A_TEACHER, *refusals.WITHOUT_A_STEP]
+    idle = [
+        (", ".join(f"`{name}`" for name in need.names.split()), need.what, "refused" if need.refuses else "a note")
+        for need in needs
+    ]
+    parts = [COMBINATIONS, "## Refusals", table(["With", "The message"], refused), "## Options that need another"]
+    return "\n\n".join([*parts, table(["Option", "Has no effect without", "Otherwise"], idle)]) + "\n"
+
+
+def help_of(job):
+    kinds = parser_of(job).dataclass_types
+    names = {each.name for kind in kinds for each in fields(kind) if each.init}
+    texts = {name: about for kind in kinds for name, about in reversed(declared(kind))}
+    texts = {
+        name: re.sub(r"\[(.*?)\]\((.*?)\)", r"\1 (docs/\2)", text) for name, text in texts.items() if name in names
+    }
+    sections = {"Models, data and training": {name: text for name, text in USUAL.items() if name in names}}
+    for group in groups(*kinds):
+        sections[group.__doc__] = {each.name: texts.pop(each.name) for each in own_options(group) if each.name in texts}
+    return {"sections": sections | {"Further options": texts}, "names": " ".join(sorted(names))}
+
+
+def files():
+    here, jobs = Path(__file__).parent, {job: help_of(job) for job in JOBS}
+    pages = {here / "options.md": options_page(), here / "combinations.md": combinations_page()}
+    return pages | {OPTIONS: json.dumps(jobs, indent=1) + "\n"}
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in files().items():
+        path.write_text(text)

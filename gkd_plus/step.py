@@ -8,12 +8,12 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from .data.grouping import regrouped
-from .distributed import summed, together, world_size
+from .core.distributed import summed, together, world_size
+from .core.stopwatch import Stopwatch
+from .core.tally import Tally
+from .data.batching.grouping import regrouped
 from .models.scoring import Scorer
 from .rollouts.order import real_rows
-from .stopwatch import Stopwatch
-from .tally import Tally
 from .types import LOGITS, Grouping, Layout, Rollout, Row, Scores, Teacher, Term, count_targets
 
 
@@ -39,6 +39,7 @@ class Step:
     tally: Tally = field(default_factory=Tally)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     grouping: Grouping = regrouped
+    training: bool = True  # False in an evaluation.
     rows_are_final: bool = True  # False if `loss` may be given other rows than those that `prepare` returned.
 
     def train(self, model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[list[Row]], step: int) -> None:
@@ -60,9 +61,8 @@ class Step:
             batches = self.rollout.rows(batches, step)
         batches = self.grouping(batches, self.layout)
         rows = real_rows(batches)
-        with together():
-            self.teacher.expect(rows if self._needs() else [])
-        if self.rows_are_final and len(batches) > 1 and torch.is_grad_enabled():
+        self.expect(rows)
+        if self.rows_are_final and len(batches) > 1:
             with self.stopwatch.timing("teacher"):
                 self.teacher.score_ahead(self._needs(), len(batches))
         for source in ("student", "teacher", "dataset"):
@@ -72,17 +72,24 @@ class Step:
         targets, tokens, *counts = summed([count_targets(rows), sum(len(row.input_ids) for row in rows), *counts])
         return Window(batches, [count / world_size() for count in counts], targets, tokens)
 
+    def expect(self, rows: Sequence[Row]) -> None:
+        """Tells the teacher which rows are to come. All ranks must call this."""
+        self.teacher.train(self.training)
+        with together():
+            self.teacher.expect(rows if self._needs() else [])
+
     def loss(self, model: nn.Module, rows: Sequence[Row], counts: Sequence[float] | None = None) -> Tensor:
         """A micro-batch's share of the step's loss, or with no `counts` its own mean. It never waits for the device."""
         counts = [term.count(rows) for term in self.terms] if counts is None else counts
         packed, needs = self.layout.pack(rows), self._needs()
         shares: list[Tensor] = []
         stack = ExitStack()
+        self.teacher.train(self.training)
 
         @cache
         def teachers_scores() -> Scores:
             with self.stopwatch.timing("teacher"):
-                scores = stack.enter_context(self.teacher.score(rows, needs))
+                scores = stack.enter_context(self.teacher.score(rows, needs)) if needs else Scores()
             self.tally.watch_teacher(scores)
             return scores
 
@@ -108,9 +115,9 @@ class Step:
         self.teacher.after_update(self.student.model)
         self.stopwatch.close_step()
 
-    def apart(self, terms: list[Term]) -> "Step":
+    def for_evaluation(self, terms: list[Term]) -> "Step":
         """The same parts with other terms, and with logs of their own."""
-        return replace(self, terms=terms, tally=Tally(self.tally.device), stopwatch=Stopwatch())
+        return replace(self, terms=terms, training=False, tally=Tally(self.tally.device), stopwatch=Stopwatch())
 
     def _reads(self) -> frozenset[str]:
         if any(LOGITS in term.reads and len(term.reads) > 1 for term in self.terms):
@@ -122,4 +129,4 @@ class Step:
         if missing := sorted({name.partition("/")[0] for name in needs} - self.teacher.provides):
             raise ValueError(f"The loss needs {missing} from a teacher that provides {sorted(self.teacher.provides)}.")
         # Sequence KD trains without the teacher's scores, but evaluation still reports the divergence.
-        return needs if torch.is_grad_enabled() else needs | ({LOGITS} & self.teacher.provides)
+        return needs if self.training else needs | ({LOGITS} & self.teacher.provides)

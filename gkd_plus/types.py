@@ -1,25 +1,30 @@
 """What the parts of a step hand to each other, and the four protocols that the parts follow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from .losses.functional import IGNORE
 from .losses.targets import Projection, Targets
-from .pictures import Picture
+
+if TYPE_CHECKING:
+    from .generation.settings import Sampling
+    from .vision.pictures import Picture
 
 # What a model can be asked for. Terms name these in `needs` and `reads`, and teachers in `provides`.
 LOGITS = "logits"  # Of the targets: a student's as a `Projection`, and a teacher's as any `Targets`.
 WHOLE_LOGITS = "whole_logits"  # At every position of the model's own layout.
 STATES = "states"  # A layer's output. Terms ask for each by its `layer_name`.
 ROUTER_LOSS = "router_loss"  # A mixture of experts' balancing loss.
-COMPLETIONS = "completions"  # The teacher is also a `Writer`.
+COMPLETIONS = "completions"  # The teacher can write answers too.
+EVERYTHING = frozenset({LOGITS, WHOLE_LOGITS, STATES, COMPLETIONS})
 
 # Per-token fields that rollouts add to the student's samples.
 ADVANTAGES = "advantages"
@@ -61,7 +66,7 @@ class Row:
     columns: Mapping[str, Any] = field(default_factory=dict)  # The data set's cells, and a collator's own keys.
     per_token: Mapping[str, Sequence[float]] = field(default_factory=dict)  # Each has one value for each label.
     collated: Collated | None = None
-    images: tuple[Picture, ...] = ()  # Those whose tokens are in the prompt, in order.
+    images: tuple["Picture", ...] = ()  # Those whose tokens are in the prompt, in order.
 
     @property
     def image_key(self) -> bytes:
@@ -125,6 +130,13 @@ FILLER = Row([0, 0], [IGNORE, IGNORE], [0], "filler")
 
 def count_targets(rows: Sequence[Row]) -> int:
     return sum(len(row.supervised) for row in rows)
+
+
+class OverTargets:
+    """For a term that is a mean over the targets."""
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return count_targets(rows)
 
 
 @dataclass(frozen=True)
@@ -203,35 +215,90 @@ class Layout(Protocol):
 Grouping = Callable[[Sequence[list[Row]], Layout], list[list[Row]]]
 
 
-@runtime_checkable
-class Teacher(Protocol):
-    """Scores rows. All ranks call each method together. A subclass needs only `provides` and `score`."""
+class Teacher:
+    """Scores rows. All ranks call each method together, and a subclass needs only `score`.
 
-    provides: frozenset[str]
-    # Its scores are computed elsewhere, and `score` makes no collective call. The student then need not wait for them
-    # until it has reached its head.
-    is_remote: bool = False
+    A teacher may hold others in its attributes, alone or in a list or a dict. Each method that it does not define goes
+    on to those, so a wrapper cannot forget to update or to save what it wraps.
+    """
+
+    # What it provides of all that its inner teachers do. Left out: everything of one, and the logits of several.
+    passes_on: ClassVar[frozenset[str] | None] = None
+    training = True  # False while it scores for an evaluation.
+
+    @classmethod
+    def provides_around(cls, inner: Sequence[frozenset[str]]) -> frozenset[str]:
+        """What it will provide around teachers that provide `inner`, unless the class has a `provides` of its own."""
+        if isinstance(cls.provides, Set):
+            return frozenset(cls.provides)
+        usual = EVERYTHING if len(inner) == 1 else frozenset({LOGITS} if cls.score is not Teacher.score else ())
+        return (usual if cls.passes_on is None else cls.passes_on).intersection(*inner)
+
+    @cached_property
+    def provides(self) -> frozenset[str]:
+        return self.provides_around([each.provides for each in self.inner_teachers().values()])
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether `score` only waits for a server. The student then runs its layers first, and waits at its head."""
+        return {each.is_remote for each in self.inner_teachers().values()} == {True}
+
+    def inner_teachers(self) -> dict[str, "Teacher"]:
+        """By the folder that each has in a checkpoint. A lone one shares this teacher's."""
+        held = vars(self)
+        found = {name: value for name, value in held.items() if isinstance(value, Teacher)}
+        found = dict.fromkeys([""], *found.values()) if len(found) == 1 else found
+        for group in (value for value in held.values() if isinstance(value, list | tuple | dict)):
+            members = group.items() if isinstance(group, dict) else enumerate(group)
+            found |= {
+                f"teachers/{name}": each for name, each in takewhile(lambda x: isinstance(x[1], Teacher), members)
+            }
+        return found
+
+    def walk(self) -> Iterator["Teacher"]:
+        """This teacher, and all that lie within it."""
+        yield self
+        for each in self.inner_teachers().values():
+            yield from each.walk()
 
     def score(self, rows: Sequence[Row], needs: frozenset[str]) -> AbstractContextManager[Scores]:
         """The scores are valid inside the block, so a sharded head can stay gathered for just that long."""
+        (inner,) = self.inner_teachers().values()
+        return inner.score(rows, needs)
+
+    def completions(self, rows: Sequence[Row], sampling: "Sampling", seed: int) -> list[list[int]]:
+        """For a teacher that provides `COMPLETIONS`: the ids of its answer to each row's `prompt`."""
+        (inner,) = self.inner_teachers().values()
+        return inner.completions(rows, sampling, seed)
+
+    def train(self, training: bool) -> None:
+        """Told whether the rows that follow are for training or for an evaluation."""
+        self.training = training
+        for each in self.inner_teachers().values():
+            each.train(training)
 
     def expect(self, rows: Sequence[Row]) -> None:
         """Told a step's rows before any is scored. An error here ends every rank. It must make no collective call."""
-        return None
+        for each in self.inner_teachers().values():
+            each.expect(rows)
 
     def score_ahead(self, needs: frozenset[str], batches: int) -> None:
         """Follows `expect` when just those rows will be scored, in so many `batches`. It may call the other ranks."""
-        return None
+        for each in self.inner_teachers().values():
+            each.score_ahead(needs, batches)
 
     def after_update(self, student: nn.Module) -> None:
-        return None
+        for each in self.inner_teachers().values():
+            each.after_update(student)
 
     def save(self, checkpoint: Path, write: bool) -> None:
         """For a teacher that changes during training. Only the ranks that `write` may touch the folder."""
-        return None
+        for folder, each in self.inner_teachers().items():
+            each.save(checkpoint / folder, write)
 
     def load(self, checkpoint: Path) -> None:
-        return None
+        for folder, each in self.inner_teachers().items():
+            each.load(checkpoint / folder)
 
 
 class Term(Protocol):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gkd_plus.losses import rows, single_pass
-from gkd_plus.models import varlen
+from gkd_plus.models.fast import varlen
 
 READS = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "_unique2", "masked_select", "lift_fresh"}
 
@@ -123,14 +123,14 @@ def cuda_path(any_dtype=True):
     """With `any_dtype` the kernel also takes fp32 and fp64, so that results can be compared closely."""
     Graph.made = Graph.replays = 0
     changes = {
-        "gkd_plus.models.varlen.has_kernel": lambda device: True,
-        "gkd_plus.models.varlen.KERNEL_DTYPES": varlen.KERNEL_DTYPES + (torch.float32, torch.float64) * any_dtype,
+        "gkd_plus.models.fast.varlen.has_kernel": lambda device: True,
+        "gkd_plus.models.fast.varlen.KERNEL_DTYPES": varlen.KERNEL_DTYPES + (torch.float32, torch.float64) * any_dtype,
         "gkd_plus.generation.graphs.torch": _Torch(),
         "gkd_plus.generation.graphs.has_graphs": lambda device: True,
         "gkd_plus.generation.fixed_decoder.has_graphs": lambda device: True,
         "gkd_plus.losses.single_pass._CPU_BLOCK_BYTES": single_pass.GPU_BLOCK_BYTES,
         "gkd_plus.losses.rows._CPU_ELEMENTS": rows._GPU_ELEMENTS,
-        "gkd_plus._onednn._HAS_ONEDNN": False,
+        "gkd_plus.core._onednn._HAS_ONEDNN": False,
     }
     with ExitStack() as stack:
         for name, value in changes.items():

@@ -11,7 +11,7 @@ import httpx2
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gkd_plus._compat import outside_student_sharding
+from gkd_plus.core._compat import outside_student_sharding
 
 SCORING = ("/pooling", "/v1/completions", "/generate", "/v1/chat/completions")
 # With these set, the tests use a real vLLM in place of the tiny model. See docs/architecture.md.

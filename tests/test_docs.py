@@ -94,11 +94,20 @@ def test_commands_run(page, workplace):
 
 @pages_with("yaml")
 def test_yaml_snippets_pass_inspection(page, workplace, capsys):
+    Path("own.py").write_text("\n".join(blocks(ROOT / "docs/extending.md", "python")))
     for block in blocks(page, "yaml"):
-        Path("snippet.yaml").write_text(block + ("" if "datasets:" in block else "dataset_name: data/train.jsonl\n"))
+        if "id: math" in block:
+            rows = [
+                json.loads(line) | {"teacher_id": "math"} for line in Path("data/train.jsonl").read_text().splitlines()
+            ]
+            Dataset.from_list(rows).to_json("data/routed.jsonl")
+            block += "dataset_name: data/routed.jsonl\n"
+        Path("snippet.yaml").write_text(
+            block + ("" if re.search("datasets:|dataset_name:", block) else "dataset_name: data/train.jsonl\n")
+        )
         student, teacher = list(MODELS)[:2]
         names = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]
-        run(["inspect", "--config", "snippet.yaml", *names])
+        run(["inspect", "--config", "snippet.yaml", *names[: 1 if "teachers:" in block else 2]])
         assert "0 rows dropped" in capsys.readouterr().out
 
 
@@ -114,7 +123,8 @@ def test_data_formats_read_as_described():
 
 def test_the_options_page_is_current():
     writer = runpy.run_path(str(ROOT / "docs/write_options.py"))
-    assert writer["PAGE"].read_text() == writer["page"](), "Run python docs/write_options.py"
+    for path, text in writer["files"]().items():
+        assert path.read_text() == text, "Run python docs/write_options.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import gkd_plus
-from gkd_plus import _onednn
-from gkd_plus.models import onednn
+from gkd_plus.core import _onednn
+from gkd_plus.models.fast import onednn
 from tests.ranks.launch import ROOT
 
 

@@ -11,22 +11,22 @@ from torch.testing import assert_close
 from transformers import GenerationConfig
 
 from gkd_plus import AlignmentCollator
+from gkd_plus.core.tally import Tally
 from gkd_plus.generation.settings import Sampling
 from gkd_plus.generation.student import StudentWriter
 from gkd_plus.layouts.flat import SharedPrefixLayout
 from gkd_plus.layouts.padded import PaddedLayout
 from gkd_plus.losses.divergences import Divergence
+from gkd_plus.models.fast.row_attention import use_row_attention
 from gkd_plus.models.head import HeadReader, check_head
-from gkd_plus.models.row_attention import use_row_attention
 from gkd_plus.models.scoring import Scorer
 from gkd_plus.rollouts.dataset import DatasetRollout
 from gkd_plus.rollouts.sampled import SampledRollout
 from gkd_plus.step import Step
-from gkd_plus.tally import Tally
-from gkd_plus.teachers.absent import NoTeacher
 from gkd_plus.teachers.local import LocalTeacher
 from gkd_plus.terms.divergence import DivergenceTerm
-from gkd_plus.terms.hidden import hidden_terms
+from gkd_plus.terms.hidden import HiddenTerm
+from gkd_plus.types import Teacher
 from tests import reference, tiny, watch
 
 CPU = torch.device("cpu")
@@ -69,8 +69,9 @@ def test_micro_batches_run_on_a_device_that_cannot_be_read():
     student, teacher = models()
     terms = [
         DivergenceTerm(ce_weight=0.5, logs_accuracy=True),
-        *hidden_terms(student, teacher.config, {}, 1.0, "mse", True),
+        HiddenTerm(student, "layers", [(0, 1), (1, 3)], 1.0, "mse", True),
     ]
+    terms[1].attach_projections((16, 32))
     local = LocalTeacher(teacher, layout(meta))
     scorer = Scorer(student, head=check_head(student, CPU, "student"))
     local.scorer.head = check_head(teacher, CPU, "teacher")
@@ -103,7 +104,7 @@ def test_the_watch_on_logits_notices_a_head_that_is_not_swapped(monkeypatch):
 
 def test_a_term_that_needs_what_the_teacher_lacks_is_refused():
     student, _ = models()
-    step = Step(Scorer(student), DatasetRollout(), PaddedLayout(CPU), NoTeacher(), [DivergenceTerm()])
+    step = Step(Scorer(student), DatasetRollout(), PaddedLayout(CPU), Teacher(), [DivergenceTerm()])
     with pytest.raises(ValueError, match=r"needs \['logits'\] from a teacher"):
         step.loss(student, ROWS)
 

@@ -166,7 +166,7 @@ def gkd(zoo, folder, student="student", teacher="teacher", data=None, trainer=No
 
 
 def weights(network):
-    from gkd_plus.distributed import full_tensor
+    from gkd_plus.core.distributed import full_tensor
 
     return {name: full_tensor(p).clone() for name, p in network.named_parameters() if p.requires_grad}
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.episodes import TURNS, TemplateDefaults, between_turns, end_of_a_call, results_of
-from ..data.lengths import cut_middle
-from ..data.teacher_prompt import TeacherPrompt, answer_places, paired_answers
+from ..data.encode.episodes import TURNS, TemplateDefaults, between_turns, end_of_a_call, results_of
+from ..data.encode.lengths import cut_middle
+from ..data.encode.teacher_prompt import TeacherPrompt, answer_places, paired_answers
 from ..losses.functional import IGNORE
 from ..losses.pooled import Chunk
-from ..pictures import Picture
 from ..types import FILLER, Row
+from ..vision.pictures import Picture
 from .aligner import Aligner
 from .retelling import Retelling, Turn
 from .translation import Link

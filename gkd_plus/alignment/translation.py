@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.causal_encoding import CausalEncoder
+from ..data.encode.causal import CausalEncoder
 from ..losses.functional import IGNORE
 from .turns import TurnFormat
 from .vocabulary import Vocabulary

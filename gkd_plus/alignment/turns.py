@@ -11,9 +11,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import add_response_schema, parse_response
 
-from ..data.causal_encoding import CausalEncoder
-from ..data.chat import Chat
-from ..data.dialect import TAG
+from ..data.encode.causal import CausalEncoder
+from ..data.encode.chat import Chat
+from ..data.encode.dialect import TAG
 from ..data.messages import Message, RowError, reasoning_of
 
 _QUESTION = {"role": "user", "content": "Question"}

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ..private import without_secrets
+from ..core.secrets import without_secrets
 from .questions import Answer
 
 VERSION = 1

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 
+from ..core.distributed import note
 from ..data.messages import read_message
-from ..distributed import note
-from ..evaluation.metrics import Metric, Sample
+from ..metrics.functions import Metric, Sample
 from .journal import Journal
 from .questions import Answer, Question
 

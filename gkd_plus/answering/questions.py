@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from ..data.encoding import naming, place_of
+from ..data.encode.encoder import naming, place_of
 from ..data.findings import UNUSED, finding
 from ..data.formats import BESIDE_TURNS, FORMATS, cells_of, read_example, unpack
 from ..data.messages import Message, RowError

@@ -15,17 +15,17 @@ from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from trl.chat_template_utils import add_response_schema, parse_response
 
-from ..data.chat import Chat
-from ..data.collator import pad_id
-from ..data.lengths import position_limit
+from ..core.distributed import note
+from ..data.batching.collator import pad_id
+from ..data.encode.chat import Chat
+from ..data.encode.lengths import position_limit
 from ..data.messages import REASONING_KEYS, Message, RowError, as_text, reasoning_of, with_system_prompt
-from ..distributed import note
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
 from ..generation.settings import Sampling, derived_seed
+from ..models.loading.compatibility import describe
+from ..models.loading.weights import load_teacher, loading_kwargs
 from ..servers.client import Client, ServerError
-from ..teachers.compatibility import describe
-from ..teachers.loading import load_teacher, loading_kwargs
 from .questions import Answer, Question
 
 Done = Callable[[Question, Answer | Exception], None]  # An exception says why that one question got no answer.

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from .._compat import outside_student_sharding, saving_on_any_rank
+from ..core._compat import outside_student_sharding, saving_on_any_rank
 from ..losses.functional import IGNORE
 
 VOCAB = 1024

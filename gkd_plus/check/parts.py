@@ -12,19 +12,19 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
-from ..distributed import any_rank
+from ..core.distributed import any_rank
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
 from ..generation.settings import Sampling
+from ..layouts.choice import causal_layout
 from ..layouts.flat import FlatLayout, SharedPrefixLayout
 from ..layouts.padded import PaddedLayout
-from ..losses.divergences import DIVERGENCES
+from ..losses.divergences import FORMULAS
 from ..losses.functional import fused_divergence_loss
 from ..losses.kernel_choice import KernelMismatchWarning
-from ..models import varlen
+from ..models.fast import varlen
+from ..models.fast.row_attention import use_row_attention
 from ..models.replica import OwnWeights, replica
-from ..models.row_attention import use_row_attention
-from ..setup.layouts import causal_layout
 from ..types import Layout, Row
 from . import reference
 from .bench import VOCAB, Bench, rows
@@ -35,10 +35,10 @@ class Skipped(Exception):
 
 
 def loss(bench: Bench, dtype: torch.dtype) -> float:
-    """The value and both gradients of every divergence. On CUDA this runs the Triton kernel."""
+    """The value and both gradients of each divergence that the Triton kernel has. On CUDA this runs that kernel."""
     generator, errors = torch.Generator().manual_seed(0), []
     sides = [(torch.randn(size, 64, generator=generator) / 2).to(bench.device, dtype) for size in (96, 9000) * 2]
-    for name in DIVERGENCES:
+    for name in (name for name, formula in FORMULAS.items() if formula.in_kernel):
         fast = [side.clone().requires_grad_() for side in sides[:2]]
         with warnings.catch_warnings():
             warnings.simplefilter("error", KernelMismatchWarning)

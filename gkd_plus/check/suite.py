@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..distributed import gathered, world_size
+from ..core.distributed import gathered, world_size
 from . import parts, training
 from .bench import Bench
 

@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from datasets import Dataset
 from transformers import PrinterCallback
 
-from .._compat import use_one_gpu
-from ..distributed import full_tensor, reshard, world_size
-from ..teachers.compatibility import describe
-from ..teachers.loading import load_teacher
+from ..core._compat import use_one_gpu
+from ..core.distributed import full_tensor, reshard, world_size
+from ..models.loading.compatibility import describe
+from ..models.loading.weights import load_teacher
 from ..trainers.gkd import GKDConfig, GKDTrainer
 from . import reference
 from .bench import Bench, rows

@@ -2,64 +2,67 @@
 
 from pathlib import Path
 
-from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin
 from datasets import Dataset
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from ..data.collator import RowCollator, RowReader
-from ..distributed import on_first_rank, rank
+from ..config.encoders import encoder_of, prepared_rows
+from ..config.plan import Plan
+from ..config.specs import Loaded
+from ..config.teacher_entries import read_entries, sources_of
+from ..core.distributed import on_first_rank, rank
+from ..core.launch import lone_accelerator
+from ..data.batching.collator import RowCollator, RowReader
+from ..generation.of_plan import sampling_of
 from ..output.lock import locked
-from ..setup.encoders import as_teacher_sees, encoder_of, prepared_rows, teacher_prompt
-from ..setup.plan import Plan
-from ..setup.sampling import sampling_of
-from ..setup.sft_data import sft_splits
-from ..setup.teacher_plan import TeacherPlan
-from ..setup.teachers import fingerprint_of, separate_teacher
-from ..teachers import cache_format
-from ..teachers.cache_writer import CacheWriter
-from ..teachers.cached import Split, splits_of
-from ..teachers.prompted import PromptedTeacher
-from .recipe import Recipe
+from ..teachers.cache import format as cache_format
+from ..teachers.cache.reader import Split, splits_of
+from ..teachers.cache.writer import CacheWriter
+from ..teachers.spec import Reader
+from ..trainers.sft_rows import sft_splits
+from ..wiring.parts import loaded_with
+from .recipes.recipe import Recipe
 
 
 def cache(recipe: Recipe) -> None:
     args = recipe.args
-    if not args.teacher_cache_dir or not args.teacher_model_name_or_path:
+    folder, args.teacher_cache_dir = args.teacher_cache_dir, None
+    sources = list(sources_of(read_entries(args)))
+    if not folder or not sources:
         raise ValueError("Set `teacher_cache_dir`, the folder to write, and `teacher_model_name_or_path`.")
     if getattr(args, "lmbda", 0) > 0:
         raise ValueError("A cache cannot score the student's own samples. Set `lmbda: 0`.")
-    if getattr(args, "align_tokenizers", False):
+    if any(entry.align_tokenizers for entry in sources):
         raise ValueError("`align_tokenizers` cannot read a teacher cache. Train without one.")
+    args.teacher_cache_dir = folder
+    folders = [entry.cache for entry in sources_of(read_entries(args))]
     training, held_out = recipe.datasets()
     if not all(hasattr(data, "__len__") for data in (training, held_out) if data is not None):
         raise ValueError("A stream cannot be cached. Turn `dataset_streaming` off for this command.")
-    root, args.teacher_cache_dir = Path(args.teacher_cache_dir), None
+    args.teacher_cache_dir = None
     plan = recipe.plan(training, held_out)
-    for teacher in plan.teachers:
-        if teacher.kind or (teacher.server is not None and not teacher.server.is_exact):
-            raise ValueError(
-                f"A cache holds the hidden states of a model that has a name, which {teacher.server or teacher.name} "
-                "cannot fill it with. Name the model, and load it here or serve it for its hidden states."
-            )
-    splits = (_sft_splits if recipe.job == "sft" and not plan.student.eyes else _splits)(plan, training, held_out)
-    one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
-    precision = {"mixed_precision": args.mixed_precision, "deepspeed_plugin": args.deepspeed_plugin}
-    accelerator = Accelerator(gradient_accumulation_plugin=one_batch, **precision)
-    with on_first_rank(locked(root, "teacher_cache_dir")):
-        for teacher in plan.teachers:
-            _write(plan, teacher, root / (teacher.id or ""), plan.splits_for(teacher, splits), accelerator)
-
-
-def _write(plan: Plan, teacher: TeacherPlan, folder: Path, splits: list[Split], accelerator: Accelerator) -> None:
-    assert teacher.info is not None
-    built, prompt = separate_teacher(plan, teacher, accelerator), teacher_prompt(plan, teacher)
-    built = built if prompt is None else PromptedTeacher(built, prompt)
-    size, seed = plan.args.per_device_eval_batch_size, plan.args.seed
-    writer = CacheWriter(
-        folder, built, as_teacher_sees(plan, teacher), size, seed, teacher.served_context, plan.args.data_rules
+    for source in (each for each in plan.sources if each.entry.kind or not each.is_whole):
+        raise ValueError(
+            f"A cache holds the hidden states of a model that has a name, which {source.name} cannot fill it with. "
+            "Name the model, and load it here or serve it for its hidden states."
+        )
+    splits = (_sft_splits if recipe.job == "sft" and not plan.student.image_inputs else _splits)(
+        plan, training, held_out
     )
-    manifest = writer.write(splits, teacher.info, fingerprint_of(teacher))
+    loaded = loaded_with(plan, None, lone_accelerator(args))
+    with on_first_rank(locked(Path(folder), "teacher_cache_dir")):
+        for route, own in zip(plan.teacher.routes(), folders, strict=True):
+            if own is not None:
+                _write(plan, route.reader, own, [split.keeping(route.takes) for split in splits], loaded)
+
+
+def _write(plan: Plan, reader: Reader, folder: Path, splits: list[Split], loaded: Loaded) -> None:
+    source, args = reader.source, plan.args
+    assert source.info is not None
+    size, rules = args.per_device_eval_batch_size, args.data_rules
+    writer = CacheWriter(
+        folder, reader.build(plan, loaded), reader.seen(plan), size, args.seed, source.served_context, rules
+    )
+    manifest = writer.write(splits, source.info, source.fingerprint())
     if rank() == 0:
         tokens = sum(cache_format.stored_tokens(folder / name) for name in manifest["shards"])
         size = sum((folder / name).stat().st_size for name in manifest["shards"])

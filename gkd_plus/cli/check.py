@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from ..check.suite import Result, run_checks
-from ..distributed import logger, rank, world_size
-from ..models.first_use import FAILED_ITS_CHECK
-from ..setup.launch import uses_fsdp
-from ..terminal import printable
+from ..core.distributed import logger, rank, world_size
+from ..core.launch import uses_fsdp
+from ..core.terminal import printable
+from ..models.fast.first_use import FAILED_ITS_CHECK
 
 _PACKAGES = "gkd-plus torch transformers trl peft accelerate datasets deepspeed triton flash-attn bitsandbytes vllm"
 

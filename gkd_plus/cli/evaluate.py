@@ -1,36 +1,41 @@
 """`gkd-plus eval`."""
 
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
+from typing import Any, cast
 
-import transformers
+from accelerate import Accelerator
+from transformers import PreTrainedModel
 
+from ..config.encoders import encoder_of, prepared_rows
+from ..config.plan import Plan
+from ..config.teacher_entries import TeacherEntry, read_entries
+from ..core._compat import outside_student_sharding
+from ..core.distributed import main_first, note, together
+from ..core.launch import lone_accelerator
+from ..data.batching.collator import RowCollator, RowReader
+from ..data.batching.lazy_batch import rows_of
+from ..data.batching.loader import rank_loader
 from ..data.prepare import Rows
-from ..distributed import main_first, note
+from ..evaluation.checks import check_own_metrics
+from ..evaluation.models import Evaluation
+from ..generation.of_plan import sampling_of
+from ..models.loading.compatibility import describe
+from ..models.loading.weights import loading_kwargs
 from ..output.folder import RunFolder
 from ..report.results import read_run
 from ..report.summary import summary
-from ..setup.encoders import prepared_rows
-from ..setup.metric_checks import check_own_metrics
-from ..setup.options import upgraded
-from ..setup.rollout_options import RewardOptions
-from ..teachers.adapters import find_adapter
-from ..teachers.compatibility import describe
-from ..teachers.loading import loading_kwargs
-from ..trainers.bridge import Bridge
-from ..trainers.gkd import GKDConfig, GKDTrainer
-from .recipe import Recipe
-from .splits import rules_of_run
+from ..trainers.gkd import GKDConfig
+from ..trainers.student import load_student, ready_student
+from ..types import Row, Teacher
+from ..wiring.parts import build_parts, loaded_with
+from ..wiring.planning import make_plan
+from .recipes.recipe import Recipe
+from .recipes.splits import rules_of_run
 
 _WHOSE = "gkd_plus_student.json"
-
-
-class _Judge(GKDTrainer):
-    """It only evaluates, so it can do without a teacher."""
-
-    needs_teacher = False
 
 
 def evaluate(recipe: Recipe, student: str | None) -> None:
@@ -38,9 +43,8 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     student = student or recipe.args.output_dir
     if Path(student).is_dir() and not any(Path(student).glob("*config.json")):
         raise ValueError(f"There is no saved model in {student}. Train first, or point `--student` at one.")
-    describe(
-        student, loading_kwargs(recipe.args.model_init_kwargs, recipe.args.trust_remote_code)
-    )  # One that is missing is named before the base is scored.
+    kwargs = loading_kwargs(recipe.args.model_init_kwargs, recipe.args.trust_remote_code)
+    describe(student, kwargs)  # One that is missing is named before the base is scored.
     run = Path(recipe.args.output_dir)
     _, held_out = recipe.datasets(scored_run=_run_of(Path(student)) or run)
     if held_out is None:
@@ -48,7 +52,7 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     folder, is_own = main_first(lambda: _results_folder(run, student))
     recipe.args.output_dir = str(folder)
     results = measure_models(recipe, student, held_out)
-    quantization = loading_kwargs(recipe.args.model_init_kwargs, False).get("quantization_config")
+    quantization = kwargs.get("quantization_config")
     loading = {"quantization": quantization.to_dict()} if quantization else {}  # Of the base and the student.
     if recipe.args.should_save:
         with RunFolder(folder).writing() as place:
@@ -89,50 +93,62 @@ def _is_free_for(student: str, folder: Path) -> bool:
 
 def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, dict[str, float]]:
     """Writes each model's samples to the run's folder, and returns its means."""
-    recipe = _for_sampling(recipe)
-    plan, kind = recipe.plan(None, held_out, quiet=True, needs_teacher=False), _Judge if recipe.job == "gkd" else None
-    rows = prepared_rows(plan, held_out, "eval")
-    check_own_metrics(plan, rows)
-    base = recipe.trainer(rows, rows, kind, peft_config=recipe.peft_config_if_quantized())
-    start = Path(recipe.model.model_name_or_path).resolve()
-    if is_replaced := start == _run_of(Path(student).resolve()):
-        note("The student was saved over the model that it started from, so there is no base to score.")
-    results = {} if is_replaced else {"base": _sample_metrics(base, "base")}
-    teachers = {"teacher": base.teachers_sample_metrics()} if base.distillation_parts.writing_teacher else {}
-    loaded = {} if plan.student.eyes else {"processing_class": base.processing_class}
-    if base.teacher_model is not None:
-        loaded["teacher_model"] = base.teacher_model
-        recipe.args.teacher_model_init_kwargs = None
-    known = base.distillation_parts.teacher_samples
-    del base
-    adapter = None if find_adapter(student, plan.student_kwargs) else recipe.peft_config_if_quantized()
-    trained = recipe.trainer(rows, rows, kind, model=student, peft_config=adapter, **loaded)
-    trained.distillation_parts.teacher_samples |= known
-    return results | {"student": _sample_metrics(trained, "student")} | teachers
-
-
-def _for_sampling(recipe: Recipe) -> Recipe:
-    if recipe.samples is not None:  # SFT's trainer never samples, so GKD's evaluates its student.
-        args = upgraded(recipe.args, GKDConfig)
+    args, base = recipe.args, recipe.model.model_name_or_path
+    if recipe.samples is not None:  # SFT's config has no options for sampling.
+        args = GKDConfig.of(args)
         args.eval_metrics, args.max_new_tokens = recipe.samples.eval_metrics, recipe.samples.max_new_tokens
-        args.packing, args.eval_packing, args.loss_type, args.label_smoothing_factor = False, None, "nll", 0.0
-        recipe = replace(recipe, job="gkd", args=args, samples=None)
-    args = recipe.args
-    if kinds := args.teacher_model_kind:  # The student is compared with what it started from.
-        base, named = recipe.model.model_name_or_path, args.teacher_model_name_or_path or {}
-        if not named:
-            args.teacher_model_init_kwargs = args.model_init_kwargs
-        args.teacher_model_name_or_path = dict.fromkeys(kinds, base) | named if isinstance(kinds, dict) else base
-        args.teacher_model_kind = None
-    args.eval_generate, args.teacher_cache_dir, args.hidden_weight, args.use_vllm = True, None, 0.0, False
-    args.seq_kd, args.distill_weight, args.metric_for_best_model = False, args.distill_weight or 1.0, None
-    for each in fields(RewardOptions):  # Nothing is trained.
-        setattr(args, each.name, each.default)
-    return recipe
+    args.eval_generate, args.teacher_cache_dir, args.micro_batch_tokens = True, None, None
+    entries = [_with_base_for_student(each, base, args.model_init_kwargs) for each in read_entries(args)]
+    options: dict[str, Any] = {
+        "seq2seq": recipe.job == "seq2seq",
+        "data": (None, held_out),
+        "quiet": True,
+        "trains": False,
+    }
+    plans = {"base": make_plan(args, base, entries, **options)}
+    given = None if plans["base"].student.image_inputs else plans["base"].student.tokenizer
+    plans["student"], batches = make_plan(args, student, entries, given, **options), _batches(plans["base"], held_out)
+    if Path(base).resolve() == _run_of(Path(student).resolve()):
+        note("The student was saved over the model that it started from, so there is no base to score.")
+        del plans["base"]
+    accelerator, folder = lone_accelerator(args), RunFolder(Path(args.output_dir)) if args.should_save else None
+    results, teacher, written = dict[str, dict[str, float]](), cast(Teacher | None, None), dict[str, list[int]]()
+    for name, plan in plans.items():
+        loaded = loaded_with(plan, _whole_student(plan, accelerator), accelerator)
+        step, sampling = (
+            build_parts(plan, loaded, teacher=teacher).step,
+            sampling_of(plan, loaded.student.generation_config),
+        )
+        evaluation = Evaluation(plan, step, loaded, sampling, args.divergence_spec(), batches, written)
+        results[name], teacher = evaluation.scores(name, 0, folder), step.teacher
+        if name == "student" and evaluation.teacher_writes:
+            results["teacher"] = evaluation.scores("teacher", 0, folder, of_teacher=True)
+        del loaded, step, evaluation  # Before the next model loads.
+    return results
 
 
-def _sample_metrics(trainer: Bridge, name: str) -> dict[str, float]:
-    trainer.remove_callback(transformers.PrinterCallback)
-    prefix = f"{name}_sample_"
-    metrics = trainer.evaluate(metric_key_prefix=name)
-    return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
+def _with_base_for_student(entry: TeacherEntry, base: str, kwargs: object) -> TeacherEntry:
+    """A student that taught itself is compared with what it started from."""
+    entry = replace(entry, teachers=tuple(_with_base_for_student(each, base, kwargs) for each in entry.teachers))
+    return replace(entry, kind=None, model=base, init_kwargs=kwargs) if entry.kind else entry
+
+
+def _batches(plan: Plan, held_out: Rows) -> list[list[Row]]:
+    rows, args = prepared_rows(plan, held_out, "eval"), plan.args
+    check_own_metrics(plan, rows)
+    reader = RowReader(RowCollator(encoder_of(plan, training=False), plan.batches), plan.batches)
+    with together():
+        return [
+            rows_of(batch, plan.batches) for batch in rank_loader(rows, reader, args.eval_batch_size, None, args, False)
+        ]
+
+
+def _whole_student(plan: Plan, accelerator: Accelerator) -> PreTrainedModel:
+    """Each rank samples from all of it, however it was sharded in training."""
+    with outside_student_sharding(), together():
+        model = load_student(plan, plan.student.name).eval().requires_grad_(False)
+    if len(model.get_input_embeddings().weight) < plan.student.vocab:  # `chat_template_path` has added tokens.
+        model.resize_token_embeddings(plan.student.vocab)
+    ready_student(plan, model)
+    is_placed = getattr(model, "is_quantized", False) or hasattr(model, "hf_device_map")
+    return model if is_placed else model.to(accelerator.device)

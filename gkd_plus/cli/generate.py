@@ -17,13 +17,13 @@ from ..answering.journal import Journal
 from ..answering.output import KEPT, Filter, write_output
 from ..answering.questions import Answer, Question, questions
 from ..answering.writers import AnswerWriter, EndpointWriter, LocalWriter, Settings
+from ..config.declaring import check_range, refuse_first
+from ..config.options import checked_columns
+from ..core.distributed import note
+from ..core.terminal import printable
 from ..data.sources import load_source
-from ..distributed import note
-from ..evaluation.metrics import OwnMetric, resolve_metrics
+from ..metrics.functions import OwnMetric, resolve_metrics
 from ..servers.client import Client, ServerError, checked_url
-from ..setup.option_checks import check_range, refuse_first
-from ..setup.options import checked_columns
-from ..terminal import printable
 
 Questions = Callable[[], Iterator[Question]]
 

@@ -13,22 +13,23 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 
-from .._compat import use_one_gpu
+from ..config.encoders import encoder_of
+from ..config.plan import Plan
+from ..config.teacher_entries import read_entries
+from ..core._compat import use_one_gpu
+from ..core.terminal import printable
 from ..data.findings import UNTEMPLATED
 from ..data.formats import unpack
 from ..data.prepare import tokenized
 from ..data.sources import has_splits, load_source
 from ..data.summary import STREAM_ROWS, Summary, summarized
-from ..evaluation.text import final_number, valid_json
 from ..losses.functional import IGNORE
+from ..metrics.text import final_number, valid_json
+from ..models.loading.compatibility import describe
 from ..models.shrink import LAYER_MAP
-from ..setup.encoders import encoder_of
-from ..setup.plan import Plan
-from ..setup.planning import make_plan
-from ..teachers.compatibility import describe
-from ..terminal import printable
 from ..trainers.gkd import GKDConfig
 from ..trainers.seq2seq import Seq2SeqGKDConfig
+from ..wiring.planning import make_plan
 from .machine import Fit, Machine, fit
 from .memory import measure
 from .shipped import copy_shipped
@@ -66,7 +67,7 @@ def init(
         _free_folder(output.stem), use_cpu=True, bf16=False, lmbda=1.0, max_new_tokens=1, dataset_columns=columns
     )
     use_one_gpu(args)
-    plan = make_plan(args, student, teacher, seq2seq=seq2seq)
+    plan = make_plan(args, student, read_entries(args, teacher), seq2seq=seq2seq)
     data = _look_at(plan, source)
     for message in data.summary.findings.messages("train"):
         print(printable(message))
@@ -76,7 +77,7 @@ def init(
     lora = LoraConfig(
         r=_RANK, target_modules="all-linear", modules_to_save=["lm_head"] if plan.must_learn_to_stop else None
     )
-    teachers = plan.teachers[0].info
+    teachers = plan.sources[0].info
     assert teachers is not None
     loading = {"dtype": getattr(torch, dtype)}
     place = fit(machine, measure(plan.student.config, loading, lora), measure(teachers.config, loading), length)

@@ -11,24 +11,26 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from .._compat import use_one_gpu
-from ..data.collator import RowCollator
+from ..config.encoders import encoder_of
+from ..config.plan import Plan
+from ..core._compat import use_one_gpu
+from ..core.terminal import printable, table
+from ..data.batching.collator import RowCollator
 from ..data.prepare import Rows, is_prepared, named_splits, tokenized, undecoded
 from ..data.summary import STREAM_ROWS, summarized
+from ..evaluation.checks import check_rewards
 from ..losses.functional import IGNORE
-from ..setup.encoders import as_teacher_sees, encoder_of, row_aligner
-from ..setup.metric_checks import check_rewards
-from ..setup.plan import Plan
-from ..setup.sft_data import sft_splits
-from ..setup.teacher_plan import TeacherPlan
-from ..teachers.routed import teacher_id
-from ..terminal import printable, table
+from ..teachers.local_spec import Local
+from ..teachers.served import Served
+from ..teachers.spec import Reader
+from ..teachers.wrappers.aligned import Aligned
+from ..trainers.sft_rows import sft_splits
 from ..types import Row
 from . import two_tokenizations
-from .arguments import get_peft_config
 from .machine import Machine
 from .memory import Work, as_one, estimate, measure
-from .recipe import Recipe
+from .recipes.arguments import get_peft_config
+from .recipes.recipe import Recipe
 
 
 def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
@@ -37,12 +39,13 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     training, held_out = recipe.datasets()
     plan = recipe.plan(training, held_out, quiet=True)
     print(printable(f"Student: {plan.student.name}"))
-    for each in plan.teachers:
-        served = f", at {each.server}" if each.server else ""
-        print(printable(f"Teacher{f' `{each.id}`' if each.id else ''}: {each.name}{served}"))
-        if aligner := row_aligner(plan, each):
-            print(f"  {two_tokenizations.vocabularies(aligner)}")
-    if not plan.teachers:
+    for reader in (route.reader for route in plan.teacher.routes()):
+        source = reader.source
+        served = f", at {source.server}" if isinstance(source, Served) else ""
+        print(printable(f"{source.opening or 'Teacher: '}{source.name}{served}"))
+        if isinstance(reader, Aligned):
+            print(f"  {two_tokenizations.vocabularies(reader.rows(plan))}")
+    if not plan.has_teacher:
         print("Teacher: none")
     print(f"Compatible, over {plan.compatibility.vocab:,} tokens. Stop ids: {plan.compatibility.stop_ids}.")
     for message in plan.compatibility.notes:
@@ -50,7 +53,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     recipe.check_metrics(plan, held_out)
     check_rewards(plan, training)
     splits = {name: _opening(dataset, name) for name, dataset in named_splits(training, held_out)}
-    by_trl = recipe.job == "sft" and not plan.student.eyes
+    by_trl = recipe.job == "sft" and not plan.student.image_inputs
     if by_trl:
         splits = dict(named_splits(*sft_splits(plan, splits["train"], splits.get("eval"))))
     longest = 0
@@ -97,10 +100,10 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
             lengths["prompt"].append(pc.list_value_length(part["prompt_ids"]).to_numpy())
         owners = pc.list_parent_indices(part["labels"]).to_numpy()[pc.list_flatten(part["labels"]).to_numpy() != IGNORE]
         lengths["supervised"].append(np.bincount(owners, minlength=len(part)))
-        if eyes := plan.student.eyes:
-            lengths["image"].append([ids.count(eyes.image_id) for ids in part["input_ids"].to_pylist()])
+        if image_inputs := plan.student.image_inputs:
+            lengths["image"].append([ids.count(image_inputs.image_id) for ids in part["input_ids"].to_pylist()])
     joined = {f"{name} tokens": np.concatenate(parts) for name, parts in lengths.items()}
-    if plan.student.eyes:
+    if plan.student.image_inputs:
         collator = RowCollator(encoder_of(plan, training=True), plan.batches)
         joined["images"] = np.array([len(collator.rows([item])[0].images) for item in undecoded(prepared)])
         print(f"{joined['images'].sum():,} images in {(joined['images'] > 0).sum():,} rows.")
@@ -108,13 +111,14 @@ def _show_rows(plan: Plan, prepared: Dataset, rows: int) -> int:
     print(table({label: {k: int(np.percentile(v, q)) for k, v in joined.items()} for label, q in points.items()}))
     for index in range(min(rows, len(prepared))):
         print(f"\nRow {index}, with supervised tokens inside [[ ]]:\n{_highlighted(plan, prepared[index])}")
-        if plan.rewrites_rows:
-            print(_teachers_view(plan, *_rows(plan, prepared.select([index]))))
-    for teacher in plan.teachers:
-        if aligner := row_aligner(plan, teacher):
+        for route in plan.teacher.routes():
+            if route.reader is not route.reader.source and route.takes(row := _rows(plan, prepared.select([index]))[0]):
+                print(_teachers_view(plan, route.reader, row))
+    for route in plan.teacher.routes():
+        if isinstance(route.reader, Aligned):
             first = _rows(plan, prepared.take(min(len(prepared), two_tokenizations.MEASURED_ROWS)))
-            own = [row for row in first if _teacher_of(plan, row) is teacher]
-            print(f"\n{f'Teacher `{teacher.id}`: ' if teacher.id else ''}{two_tokenizations.signal(aligner, own)}")
+            signal = two_tokenizations.signal(route.reader.rows(plan), list(filter(route.takes, first)))
+            print(f"\n{route.reader.opening}{signal}")
     return int(joined["row tokens"].max())
 
 
@@ -122,15 +126,10 @@ def _rows(plan: Plan, prepared: Dataset) -> list[Row]:
     return RowCollator(encoder_of(plan, training=True), plan.batches).rows(list(prepared))
 
 
-def _teacher_of(plan: Plan, row: Row) -> TeacherPlan:
-    return plan.teachers[plan.teacher_ids.index(teacher_id(row.columns, plan.teacher_ids)) if plan.teacher_ids else 0]
-
-
-def _teachers_view(plan: Plan, row: Row) -> str:
-    if aligner := row_aligner(plan, _teacher_of(plan, row)):
-        return two_tokenizations.side_by_side(aligner, row)
-    teacher = _teacher_of(plan, row)
-    return f"As the teacher sees it:\n{_highlighted(plan, vars(as_teacher_sees(plan, teacher)(row)))}"
+def _teachers_view(plan: Plan, reader: Reader, row: Row) -> str:
+    if isinstance(reader, Aligned):
+        return reader.opening + two_tokenizations.side_by_side(reader.rows(plan), row)
+    return f"{reader.opening}As the teacher sees it:\n{_highlighted(plan, vars(reader.seen(plan)(row)))}"
 
 
 def _highlighted(plan: Plan, row: dict[str, Any]) -> str:
@@ -153,8 +152,10 @@ def _shortened(text: str) -> str:
 def _show_memory(recipe: Recipe, plan: Plan, ranks: int, longest: int) -> None:
     args = plan.args
     student = measure(plan.student.config, plan.student_kwargs, get_peft_config(recipe.model))
-    teachers = [measure(each.info.config, each.kwargs) for each in plan.teachers if each.info and each.is_loaded_here]
-    if any(each.kind in ("base", "ema") for each in plan.teachers) and not student.adapted:
+    teachers = [
+        measure(each.info.config, each.kwargs) for each in plan.sources if isinstance(each, Local) and each.info
+    ]
+    if any(each.kind in ("base", "ema") for each in plan.entries) and not student.adapted:
         teachers.append(student)
     length, window = longest, args.per_device_train_batch_size * args.gradient_accumulation_steps
     if plan.generation is not None:

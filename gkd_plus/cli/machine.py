@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from ..device_memory import most_kept
+from ..core.device_memory import most_kept
 from .memory import Size, Work, estimate
 
 ROWS_A_STEP = 16

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from .. import __version__
+from ..core.terminal import printable
 from ..report.page import write_report
-from ..terminal import printable
 from .help import job_help, refuse_mistyped_flags
 from .shipped import copy
 
@@ -136,8 +136,9 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
     if options.command == "check":  # Some libraries look for kernels on the hub as they are imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help, usage errors and reports do not wait for torch.
-    from ..distributed import leave_the_other_ranks
-    from . import cache, check, evaluate, generate, init, inspection, recipe, shrink, train
+    from ..core.distributed import leave_the_other_ranks
+    from . import cache, check, evaluate, generate, init, inspection, shrink, train
+    from .recipes import recipe
 
     if options.command in _TRAINING:
         train.train(options.command, rest)

@@ -8,8 +8,8 @@ from peft import PeftConfig, get_peft_model
 from transformers import PreTrainedConfig
 
 from ..losses.single_pass import GPU_BLOCK_BYTES
+from ..models.loading.weights import skeleton
 from ..models.shrink import depths
-from ..teachers.loading import skeleton
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from ..models.loading.compatibility import describe, find_processor
 from ..models.shrink import LAYER_MAP, shrink_model
-from ..teachers.compatibility import describe, find_processor
 
 
 def shrink(teacher: str, output_dir: str, layers: str, encoder_layers: str | None) -> None:

@@ -5,17 +5,16 @@ from pathlib import Path
 from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer
 
 from ..data.prepare import Rows
-from ..evaluation.text import reference_scores
+from ..metrics.text import reference_scores
 from ..output.folder import RunFolder
 from ..report.card import write_cards
 from ..report.results import read_run
 from ..report.summary import summary
 from ..runs.progress import use_progress_bar
 from ..servers.client import ServerError
-from ..setup.parts import Parts
 from .evaluate import measure_models
-from .recipe import PREDICTION_METRICS, Recipe, parse_recipe
-from .splits import RecordsSplit
+from .recipes.recipe import PREDICTION_METRICS, Recipe, parse_recipe
+from .recipes.splits import RecordsSplit
 
 
 def train(job: str, argv: list[str] | None = None) -> None:
@@ -64,12 +63,8 @@ def _evaluate_at_the_end(trainer: Trainer) -> None:
     state = trainer.state
     if not any("eval_runtime" in entry and entry["step"] == state.global_step for entry in state.log_history):
         trainer.evaluate()
-    if getattr(trainer.args, "eval_generate", False) and _teacher_writes(trainer.distillation_parts):
+    if getattr(trainer.args, "eval_generate", False):
         trainer.teachers_sample_metrics()
-
-
-def _teacher_writes(parts: Parts) -> bool:
-    return parts.plan.scores_any_row and parts.writing_teacher is not None
 
 
 def text_metrics(tokenizer: PreTrainedTokenizerBase, found: EvalPrediction) -> dict[str, float]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..alignment.rows import AlignedRow, RowAligner
 from ..alignment.vocabulary import Vocabulary
-from ..terminal import printable
+from ..core.terminal import printable
 from ..types import Row
 
 MEASURED_ROWS = 500

@@ -18,11 +18,11 @@ from datasets import Dataset, Features, IterableDataset, Value, load_dataset
 from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 
-from ..output.data_rules import CURRENT
-from .csv_rows import csv_rows
+from ..core.data_rules import CURRENT
 from .formats import FOLDER_COLUMN, JSON_COLUMN, PLACE_COLUMN
-from .json_rows import json_rows, wrapper_keys
-from .json_text import MAX_ROW_SIZE, MAX_TEXT
+from .parsing.csv_rows import csv_rows
+from .parsing.json_rows import json_rows, wrapper_keys
+from .parsing.json_text import MAX_ROW_SIZE, MAX_TEXT
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}

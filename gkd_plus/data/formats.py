@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..losses.functional import IGNORE
-from ..pictures import Picture
+from ..vision.pictures import Picture
 from .findings import NULLS, UNUSED, finding
-from .json_text import MAX_ROW_SIZE, checked_size, loads
 from .messages import Message, RowError, as_text, has_null_arguments, parsed, read_message, reasoning_of, without_nulls
+from .parsing.json_text import MAX_ROW_SIZE, checked_size, loads
 
 MAX_TURNS = 2_000
 # How `files.read_file` hands over rows of any shape, and the names of the cells that a mixture keeps of them.

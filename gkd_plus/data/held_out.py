@@ -10,9 +10,9 @@ import xxhash
 from datasets import Dataset
 
 from ..losses.functional import IGNORE
-from ..pictures import Picture
+from ..vision.pictures import Picture
+from ..vision.reading import ImageReader
 from .formats import Example, Item
-from .images import ImageReader
 from .prepare import Rows, is_prepared, own_cells, rows_at_once, undecoded
 
 _MOST_COMPARED = 10_000

@@ -4,7 +4,7 @@ import copy
 import json
 from typing import Any
 
-from .json_text import checked_size, loads
+from .parsing.json_text import checked_size, loads
 
 Message = dict[str, Any]
 

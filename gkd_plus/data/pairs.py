@@ -8,8 +8,8 @@ from typing import Any
 from datasets import Dataset, Features, List, Value
 from transformers import PreTrainedTokenizerBase
 
-from ..distributed import main_first, note
-from .encoding import naming
+from ..core.distributed import main_first, note
+from .encode.encoder import naming
 from .formats import is_blank, unpack
 from .held_out import key_of
 from .messages import RowError, as_text

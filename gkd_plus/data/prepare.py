@@ -10,10 +10,10 @@ import torch
 from datasets import Dataset, Features, Image, IterableDataset, List, Value, concatenate_datasets
 from transformers import PreTrainedTokenizerBase
 
-from ..distributed import main_first
-from .encoding import Encoded, Encoder, naming, refuse_unshared
+from ..core.distributed import main_first
+from ..vision.reading import storable
+from .encode.encoder import Encoded, Encoder, naming, refuse_unshared
 from .formats import FORMATS, Item, cells_of, unpack
-from .images import storable
 from .summary import FINDINGS, STREAM_ROWS, reporting_stream, summarized
 
 _PER_TOKEN = "per_token_json"

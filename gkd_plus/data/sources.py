@@ -9,7 +9,7 @@ import datasets
 from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
 from datasets.data_files import DataFilesDict, get_data_patterns
 
-from ..distributed import note
+from ..core.distributed import note
 from .files import COMPRESSIONS, SUFFIXES, is_readable, kind_of, parts_of, read_file
 
 Source: TypeAlias = Dataset | IterableDataset

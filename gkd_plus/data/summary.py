@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import pyarrow.compute as pc
 from datasets import Dataset, IterableDataset
 
-from ..distributed import logger, note
-from .encoding import place_of
+from ..core.distributed import logger, note
+from .encode.encoder import place_of
 from .findings import CUT, Findings, reasons_to_leave_out
 from .formats import PLACE_COLUMN, Item
 

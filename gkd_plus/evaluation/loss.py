@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..distributed import any_rank, together
+from ..core.distributed import any_rank
 from ..step import Step
 from ..types import Packed, Row, Scores, Stats, Term, count_targets
-from .sampler import EvaluationSampler
+from .samples import Sampler
 
 _PART, _CHANGED, _RETURNED = "part of the loss/", "changed by a subclass", "returned by compute_loss"
 
@@ -40,9 +40,8 @@ class _Summed:
 class LossEvaluation:
     """With a `sampler`, a row that has no answer is scored on the student's own. All ranks must make the same calls."""
 
-    def __init__(self, step: Step, sampler: EvaluationSampler | None) -> None:
-        terms: list[Term] = [_Summed(term, f"{_PART}{index}") for index, term in enumerate(step.terms)]
-        self.step = step.apart(terms)
+    def __init__(self, step: Step, terms: list[Term], sampler: Sampler | None) -> None:
+        self.step = step.for_evaluation([_Summed(term, f"{_PART}{index}") for index, term in enumerate(terms)])
         self.sampler = sampler
         self.has_run = False
         self._own: list[Tensor] = []  # What `loss` has returned for the current batch.
@@ -51,10 +50,9 @@ class LossEvaluation:
         self.has_run, rows = True, list(rows)
         unanswered = [i for i, row in enumerate(rows) if row.source != "filler" and not row.supervised]
         if self.sampler is not None and any_rank(bool(unanswered)):
-            for i, row in zip(unanswered, self.sampler.answered([rows[i] for i in unanswered]), strict=True):
+            for i, row in zip(unanswered, self.sampler([rows[i] for i in unanswered]), strict=True):
                 rows[i] = row
-        with together():
-            self.step.teacher.expect([row for row in rows if row.source != "filler"])
+        self.step.expect([row for row in rows if row.source != "filler"])
         return rows
 
     def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:

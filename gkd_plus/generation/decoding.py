@@ -15,11 +15,11 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedMod
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..data.padding import padded_with_mask
-from ..models.row_attention import attention_inputs, has_row_attention
+from ..data.batching.padding import padded_with_mask
+from ..models.fast.row_attention import attention_inputs, has_row_attention
+from ..models.fast.varlen import attends_in_one_call, rows_attention
 from ..models.tying import without_peft
-from ..models.varlen import attends_in_one_call, rows_attention
-from .sight import NO_SIGHT, Sight
+from ..vision.prompt_images import NO_IMAGES, PromptImages
 
 _GROWTH = 64
 
@@ -95,15 +95,15 @@ class CausalDecoding:
         prompts: list[list[int]],
         device: torch.device,
         share_prefix: bool,
-        sight: Sight = NO_SIGHT,
+        prompt_images: PromptImages = NO_IMAGES,
     ) -> None:
         self.model, self.cache = model, None
         self.extra = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
-        self.by_rows = has_row_attention(model) and not sight
+        self.by_rows = has_row_attention(model) and not prompt_images
         if self.by_rows:
             self.logits = self._read_end_to_end(prompts, device)
         else:
-            self.logits = self._read_padded(prompts, device, share_prefix, sight)
+            self.logits = self._read_padded(prompts, device, share_prefix, prompt_images)
         layers = self.cache.layers
         layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
 
@@ -131,10 +131,14 @@ class CausalDecoding:
             )
         return outputs.logits[0]
 
-    def _read_padded(self, prompts: list[list[int]], device: torch.device, share_prefix: bool, sight: Sight) -> Tensor:
+    def _read_padded(
+        self, prompts: list[list[int]], device: torch.device, share_prefix: bool, prompt_images: PromptImages
+    ) -> Tensor:
         model = self.model
         # Padding then lies between the prefix and the rest, which would use up a sliding window.
-        share_prefix &= _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size") and not sight
+        share_prefix &= (
+            _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size") and not prompt_images
+        )
         shared = _shared_length(prompts) if share_prefix else 0
         if shared:
             self.cache = model(
@@ -144,7 +148,7 @@ class CausalDecoding:
         ids, mask = (x.to(device) for x in padded_with_mask([prompt[shared:] for prompt in prompts], 0, left=True))
         self.mask = torch.cat([mask.new_ones(len(mask), shared), mask], 1)
         self.positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, shared:]
-        images = sight.inputs(model, ids)
+        images = prompt_images.inputs(model, ids)
         if images and hasattr(core := without_peft(model).base_model, "get_rope_index"):
             # An image's tokens lie on a grid, so the text after it goes on from a lower position.
             self.positions = core.get_rope_index(ids, attention_mask=self.mask, **images)[0]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from ..models.row_attention import attention_inputs
+from ..models.fast.row_attention import attention_inputs
 from .picking import Picker
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .._compat import attention_replaced
-from ..device_memory import fits_between_steps
-from ..distributed import any_rank, is_sharded, note
-from ..models.first_use import HALF_LIMIT, described, mismatch, passed_on_all_ranks
-from ..models.row_attention import NAME, takes_own_attention
+from ..core._compat import attention_replaced
+from ..core.device_memory import fits_between_steps
+from ..core.distributed import any_rank, is_sharded, note
+from ..models.fast.first_use import HALF_LIMIT, described, mismatch, passed_on_all_ranks
+from ..models.fast.row_attention import NAME, takes_own_attention
 from .decoding import CausalDecoding, can_decode
 from .fixed_batch import FixedBatch, Progress
 from .graphs import Graphs, has_graphs, no_waiting

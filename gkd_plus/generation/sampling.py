@@ -6,32 +6,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
 
-from .._compat import shadowed
-from ..data.eyes import Eyes
-from ..data.padding import padded_with_mask
-from ..distributed import any_rank, gathered, is_sharded
+from ..core._compat import shadowed
+from ..core.distributed import any_rank, gathered, is_sharded
+from ..data.batching.padding import padded_with_mask
+from ..models.fast.row_attention import for_changing_lengths
+from ..models.fast.varlen import attends_in_one_call
 from ..models.longrope import longrope_threshold
 from ..models.replica import inference
-from ..models.row_attention import for_changing_lengths
 from ..models.tying import without_peft
-from ..models.varlen import attends_in_one_call
 from ..types import Row
+from ..vision.image_inputs import ImageInputs
+from ..vision.prompt_images import NO_IMAGES, PromptImages
 from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
 from .fixed_decoder import FixedShapeDecoder
 from .picking import Picker
 from .settings import GPU_TOKENS_PER_READ, Ids, Sampling
-from .sight import NO_SIGHT, Sight
 
 _BLIND_TO_PADDING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "min_new_tokens", "suppress_tokens", "bos_token_id"}
 
 
-@runtime_checkable
 class Writer(Protocol):
     """A student or a teacher that can write answers."""
 
@@ -44,11 +43,11 @@ def sample_rows(
     rows: Sequence[Row],
     sampling: Sampling,
     seed: int,
-    eyes: Eyes | None,
+    image_inputs: ImageInputs | None,
     decoder: FixedShapeDecoder | None,
 ) -> Ids:
-    sight = Sight(eyes, [row.images for row in rows])
-    return sample(model, [row.prompt for row in rows], sampling, seed, sight, decoder)
+    prompt_images = PromptImages(image_inputs, [row.images for row in rows])
+    return sample(model, [row.prompt for row in rows], sampling, seed, prompt_images, decoder)
 
 
 def sample(
@@ -56,7 +55,7 @@ def sample(
     prompts: Ids,
     sampling: Sampling,
     seed: int,
-    sight: Sight = NO_SIGHT,
+    prompt_images: PromptImages = NO_IMAGES,
     decoder: FixedShapeDecoder | None = None,
 ) -> Ids:
     """A completion for each prompt, with its stop token if it reached one. The model's `decoder` is used if it can be.
@@ -78,9 +77,11 @@ def sample(
         for draw, groups in ((decode if is_fast else _generate, batches), (_generate, [[i] for i in long])):
             rounds = max(gathered([len(groups)])) if synced else len(groups)
             for rows in groups + [[]] * (rounds - len(groups)):
-                own, seen = [prompts[i] for i in rows], sight.of(rows)
-                if synced and seen.eyes is not None and not seen:  # Another rank may be running the vision tower.
-                    blank = seen.eyes.blank_row()
+                own, seen = [prompts[i] for i in rows], prompt_images.of(rows)
+                if (
+                    synced and seen.image_inputs is not None and not seen
+                ):  # Another rank may be running the vision tower.
+                    blank = seen.image_inputs.blank_row()
                     own, seen = [*own, blank.prompt], replace(seen, images=[*seen.images, blank.images])
                 drawn = draw(model, own or [[0]], sampling, seed, synced, seen)
                 seed += 1
@@ -109,11 +110,11 @@ def _decode(
     sampling: Sampling,
     seed: int,
     synced: bool,
-    sight: Sight,
+    prompt_images: PromptImages,
     decoder: FixedShapeDecoder | None,
 ) -> Ids:
     batch: CausalDecoding | Seq2SeqDecoding
-    keys = list(zip(map(tuple, prompts), sight.keys(len(prompts)), strict=True))
+    keys = list(zip(map(tuple, prompts), prompt_images.keys(len(prompts)), strict=True))
     places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     firsts = [keys.index(key) for key in places]  # The samples of one prompt share its computation.
     distinct = [prompts[i] for i in firsts]
@@ -123,7 +124,7 @@ def _decode(
             [[model.config.decoder_start_token_id]] * len(prompts),
         )
     else:  # Sharded ranks must make the same number of calls, and may not all have a common prefix.
-        batch, so_far = CausalDecoding(model, distinct, sampling.device, not synced, sight.of(firsts)), prompts
+        batch, so_far = CausalDecoding(model, distinct, sampling.device, not synced, prompt_images.of(firsts)), prompts
     logits = batch.logits
     if len(distinct) < len(prompts):
         copies = torch.tensor([places[key] for key in keys], device=logits.device)
@@ -172,7 +173,9 @@ def _run_to_the_end(
             unread.append(tokens)
 
 
-def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool, sight: Sight) -> Ids:
+def _generate(
+    model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: int, synced: bool, prompt_images: PromptImages
+) -> Ids:
     causal = not model.config.is_encoder_decoder
     config = copy.deepcopy(sampling.config)
     config.update(use_cache=True, max_new_tokens=min(map(sampling.room, prompts)))
@@ -195,5 +198,7 @@ def _generate(model: PreTrainedModel, prompts: Ids, sampling: Sampling, seed: in
             ids = torch.where(mask.bool(), ids, ids[:, -1:])
         restrict = LogitsProcessorList([lambda _, scores: sampling.restrict(scores)])
         inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": restrict} | cache_for_generate(model)
-        sequences = model.generate(**inputs | sight.inputs(model, ids), generation_config=config, synced_gpus=synced)
+        sequences = model.generate(
+            **inputs | prompt_images.inputs(model, ids), generation_config=config, synced_gpus=synced
+        )
     return [sampling.until_stop(row) for row in sequences[:, ids.shape[1] if causal else 1 :].tolist()]

@@ -8,10 +8,10 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
-from ..data.eyes import Eyes
-from ..distributed import is_sharded
+from ..core.distributed import is_sharded
 from ..models.replica import OwnWeights, replica
 from ..types import Row
+from ..vision.image_inputs import ImageInputs
 from .fixed_decoder import FixedShapeDecoder
 from .sampling import Writer, sample_rows
 from .settings import Ids, Sampling
@@ -24,7 +24,7 @@ class StudentWriter:
     model: PreTrainedModel
     accelerator: Accelerator
     gathers: bool = True  # Whether a sharded student is gathered to sample.
-    eyes: Eyes | None = None
+    image_inputs: ImageInputs | None = None
     decoder: FixedShapeDecoder | None = None
     _kept: OwnWeights = field(default_factory=dict)  # The last copy's, where the decoder's graphs read them.
 
@@ -44,7 +44,7 @@ class StudentWriter:
 
     def frozen(self) -> "Snapshot":
         """For several calls between two updates."""
-        return Snapshot(self.snapshot(), self.accelerator, self.eyes, self.decoder)
+        return Snapshot(self.snapshot(), self.accelerator, self.image_inputs, self.decoder)
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         return self.frozen().completions(rows, sampling, seed)
@@ -54,12 +54,12 @@ class StudentWriter:
 class Snapshot:
     model: PreTrainedModel
     accelerator: Accelerator
-    eyes: Eyes | None
+    image_inputs: ImageInputs | None
     decoder: FixedShapeDecoder | None
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         with self.accelerator.autocast():
-            return sample_rows(self.model, rows, sampling, seed, self.eyes, self.decoder)
+            return sample_rows(self.model, rows, sampling, seed, self.image_inputs, self.decoder)
 
 
 class ChangingWriter(Writer, Protocol):

@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from ..losses.functional import IGNORE
-from ..models.first_use import described, mismatch, passed_on_all_ranks
+from ..models.fast.first_use import described, mismatch, passed_on_all_ranks
 from ..models.replica import inference
 from ..types import Layout, Packed, Row
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..data.batches import BOOKKEEPING, collated_batch, is_sampled
+from ..data.batching.batches import BOOKKEEPING, collated_batch, is_sampled
 from ..types import Layout, Packed, Row
 from .packing import packed
 

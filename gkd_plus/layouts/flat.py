@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..models.row_attention import attention_inputs
-from ..models.varlen import attends_in_one_call, rows_attention
+from ..models.fast.row_attention import attention_inputs
+from ..models.fast.varlen import attends_in_one_call, rows_attention
 from ..types import Packed, Row
 from .packing import packed, predictors_from
 

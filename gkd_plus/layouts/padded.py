@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..data.padding import padded_with_mask
+from ..data.batching.padding import padded_with_mask
 from ..types import Packed, Row
 from .packing import packed, predictors_from
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..data.padding import pad, padded_with_mask
+from ..data.batching.padding import pad, padded_with_mask
 from ..losses.functional import IGNORE
 from ..types import Packed, Places, Row, to_device
 from .packing import packed

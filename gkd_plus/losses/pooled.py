@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .divergences import TINY, Divergence, value_and_gradient
+from .rows import Block, Logits, Student
+from .targets import Projection, Targets
 
 # What is left of a split cell is a difference. So much of the cell always stays, or rounding would decide its value.
 _LEAST_REST = 1e-5
@@ -89,15 +92,50 @@ class Pooling:
 
 
 @dataclass(frozen=True)
-class PooledLogits:
-    """The teacher's raw logits `[its targets, its vocab]` for a block of the student's targets."""
+class Pooled(Targets):
+    """The logits of a teacher with another tokenizer, for targets of its own, and how those meet the student's."""
 
-    logits: Tensor
+    logits: Projection
     pooling: Pooling
 
-    def __getitem__(self, block: slice) -> "PooledLogits":
-        pooling, own = self.pooling.part(block)
-        return PooledLogits(self.logits[own], pooling)
+    @property
+    def vocab(self) -> int:
+        return self.pooling.tables[0].shape[1]
+
+    @property
+    def bytes_a_token(self) -> int:
+        return self.logits.bytes_a_token
+
+    def has_broken_states(self) -> Tensor:
+        return self.logits.has_broken_states()
+
+    def prepared(self, vocab: int, device: torch.device) -> Self:
+        """Cut to the teacher's own columns, whatever the student's `vocab`."""
+        return replace(self, logits=self.logits.prepared(self.pooling.tables[1].shape[1], device))
+
+    def blocks(self, count: int, size: int) -> Iterator[tuple[slice, Block]]:
+        for rows in self.pooling.blocks(size):
+            pooling, own = self.pooling.part(rows)
+            raw = self.logits.hidden.new_empty(own.stop - own.start, self.logits.vocab)
+            raw = self.logits.raw_logits(own, raw) if len(raw) else raw
+            yield rows, _PooledBlock(Logits(raw, self.logits.squash), pooling)
+
+    def kept(self, heads: dict[str, Any]) -> Self:
+        return replace(self, logits=self.logits.kept(heads))
+
+
+@dataclass(frozen=True)
+class _PooledBlock(Block):
+    logits: Logits  # For the teacher's own targets, over its own columns.
+    pooling: Pooling
+
+    def pieces(self, count: int, most: int) -> list[slice]:
+        return self.pooling.blocks(most)
+
+    def compare(self, divergence: Divergence, student: Student, piece: slice) -> tuple[Tensor, Tensor, Tensor]:
+        (pooling, own), heat = self.pooling.part(piece), divergence.temperature
+        teacher = self.logits.squash(self.logits.raw[own].to(student.logits.dtype))
+        return pooled_divergence(divergence, student.logits / heat, teacher / heat, pooling)
 
 
 def pooled_divergence(

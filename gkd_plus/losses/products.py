@@ -7,7 +7,7 @@ processor's cache until they are copied.
 import torch
 from torch import Tensor
 
-from .._onednn import onednn_linear, suits_onednn
+from ..core._onednn import onednn_linear, suits_onednn
 
 _TILE = 2048
 

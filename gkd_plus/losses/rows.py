@@ -1,19 +1,16 @@
 """The row part of the loss in plain torch: softmaxes, terms and gradient for a block of logits."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .divergences import Divergence, row_sum, value_and_gradient, weighted
-from .pooled import PooledLogits, pooled_divergence
-from .top_k import TopK, top_k_divergence
 
 STATS = ("divergence", "cross_entropy", "entropy", "top1_agreement", "accuracy")
 _CPU_ELEMENTS = 1 << 19  # Few enough logits at a time that the temporaries stay in cache.
 _GPU_ELEMENTS = 1 << 25
-
-Target = Tensor | TopK | PooledLogits  # What a teacher says about one block.
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,6 @@ class RowLoss:
     divergence: Divergence = field(default_factory=Divergence)
     distill_weight: float = 1.0
     student_squash: Squash = Squash()
-    teacher_squash: Squash = Squash()
     gradient_scale: float | None = None  # None computes no gradient.
 
 
@@ -49,6 +45,51 @@ def even_blocks(count: int, size: int) -> list[slice]:
 
 def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+class Student(NamedTuple):
+    """A few of the student's rows, each `[rows, vocab]`."""
+
+    logits: Tensor
+    log_q: Tensor
+    q: Tensor
+
+
+class Block:
+    """What a teacher says about one block of the student's targets."""
+
+    def pieces(self, count: int, most: int) -> list[slice]:
+        """Of its `count` targets, with about `most` in each."""
+        return even_blocks(count, most)
+
+    def compare(self, divergence: Divergence, student: Student, piece: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """For one of its `pieces`: the divergence `[rows]`, the agreement `[rows]`, and the gradient.
+
+        The divergence is not yet scaled by the temperature, and the gradient is in the student's softened logits.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Logits(Block):
+    """`raw` is `[rows, vocab]`, over the student's own columns. This is the block that the Triton kernel takes."""
+
+    raw: Tensor
+    squash: Squash = Squash()
+
+    def log_probs(self) -> Tensor:
+        return self.squash(widened(self.raw)).log_softmax(-1)
+
+    def compare(self, divergence: Divergence, student: Student, piece: slice) -> tuple[Tensor, Tensor, Tensor]:
+        (logits, log_q, q), heat = student, divergence.temperature
+        target = self.squash(self.raw[piece].to(logits.dtype))
+        # The two peaks add up only if they are in one place. This is several times quicker than two argmaxes.
+        agreement = (logits + target).amax(-1) == logits.amax(-1) + target.amax(-1)
+        if heat != 1:
+            log_q, target = (logits / heat).log_softmax(-1), target / heat
+            q = log_q.exp()
+        value, gradient = value_and_gradient(divergence, q, log_q, target.log_softmax(-1))
+        return value[:, 0], agreement, gradient
 
 
 def _few(logits: Tensor) -> int:
@@ -62,7 +103,7 @@ def labels_log_probs(raw: Tensor, squash: Squash, labels: Tensor) -> Tensor:
 
 
 def torch_rows(
-    loss: RowLoss, student: Tensor, teacher: Target | None, labels: Tensor | None, ce_weights: Tensor | None
+    loss: RowLoss, student: Tensor, teacher: Block | None, labels: Tensor | None, ce_weights: Tensor | None
 ) -> Tensor:
     """Return `STATS` as `[rows, 5]`, and overwrite the raw logits `student` with the gradient of the loss.
 
@@ -70,9 +111,9 @@ def torch_rows(
     """
     step = _few(student)
     stats = student.new_zeros(len(student), len(STATS), dtype=torch.promote_types(student.dtype, torch.float32))
-    for rows in teacher.pooling.blocks(step) if isinstance(teacher, PooledLogits) else even_blocks(len(student), step):
+    for rows in (teacher or Block()).pieces(len(student), step):
         ce = [None if x is None else x[rows] for x in (labels, ce_weights)]
-        _few_rows(loss, stats[rows], student[rows], None if teacher is None else teacher[rows], *ce)
+        _few_rows(loss, stats[rows], student[rows], teacher, rows, *ce)
     return stats
 
 
@@ -80,7 +121,8 @@ def _few_rows(
     loss: RowLoss,
     stats: Tensor,
     student: Tensor,
-    teacher: Target | None = None,
+    teacher: Block | None,
+    piece: slice,
     labels: Tensor | None = None,
     ce_weights: Tensor | None = None,
 ) -> None:
@@ -88,26 +130,9 @@ def _few_rows(
     log_q = logits.log_softmax(-1)
     q = log_q.exp()
     gradient, heat = None, loss.divergence.temperature
-    if isinstance(teacher, TopK):
-        stats[:, :1], gradient = top_k_divergence(loss.divergence, logits, teacher)
-        stats[:, 0].clamp_min_(0)
-        stats[:, 3] = logits.argmax(-1) == teacher.ids[:, 0].to(logits.device)
-        gradient *= loss.distill_weight
-    elif isinstance(teacher, PooledLogits):
-        target = loss.teacher_squash(teacher.logits.to(stats.dtype)) / heat
-        value, stats[:, 3], gradient = pooled_divergence(loss.divergence, logits / heat, target, teacher.pooling)
+    if teacher is not None:
+        value, stats[:, 3], gradient = teacher.compare(loss.divergence, Student(logits, log_q, q), piece)
         stats[:, 0] = value.clamp_min(0) * heat**2
-        gradient *= loss.distill_weight * heat
-    elif teacher is not None:
-        target = loss.teacher_squash(teacher.to(stats.dtype))
-        # The two peaks add up only if they are in one place. This is several times quicker than two argmaxes.
-        stats[:, 3] = (logits + target).amax(-1) == logits.amax(-1) + target.amax(-1)
-        if heat == 1:
-            value, gradient = value_and_gradient(loss.divergence, q, log_q, target.log_softmax(-1))
-        else:
-            soft = (logits / heat).log_softmax(-1)
-            value, gradient = value_and_gradient(loss.divergence, soft.exp(), soft, (target / heat).log_softmax(-1))
-        stats[:, :1] = value.clamp_min(0) * heat**2
         if loss.distill_weight * heat != 1:
             gradient *= loss.distill_weight * heat
     if gradient is None or loss.distill_weight == 0:

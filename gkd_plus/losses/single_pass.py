@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .divergences import Divergence
 from .kernel_choice import choose_rows
-from .pooled import PooledLogits
 from .products import add_product, project_back
-from .rows import STATS, RowLoss, Target, even_blocks, labels_log_probs, widened
-from .targets import ByTeacher, Pooled, Projection, Targets, autocasts
-from .top_k import TopK
+from .rows import STATS, Logits, RowLoss, even_blocks, labels_log_probs
+from .targets import Projection, Targets, autocasts
 
 _CPU_BLOCK_BYTES = 208 << 20  # For the student's and the teacher's logits together.
 GPU_BLOCK_BYTES = 1200 << 20  # About 2,000 tokens of a 152k vocabulary in bf16, enough to fill the tensor cores.
@@ -35,18 +33,9 @@ def single_pass_loss(
     ce_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The loss summed over tokens, and the tokens' `STATS` as `[tokens, 5]`, over the columns that both heads have."""
-    if isinstance(teacher, ByTeacher):
+    if teacher is not None and teacher.shares():
         return _for_each_teacher(student, teacher, divergence, distill_weight, labels, ce_weights)
-    loss = RowLoss(divergence, distill_weight, student.squash)
-    if isinstance(teacher, Projection):
-        teacher = replace(teacher, hidden=teacher.hidden.to(student.hidden.device))
-        loss = replace(loss, teacher_squash=teacher.squash)
-    if isinstance(teacher, Pooled):
-        loss = replace(loss, teacher_squash=teacher.logits.squash)
-    if isinstance(teacher, TopK) and divergence.temperature != 1:
-        raise ValueError("The top k cannot be softened, since the rest is not known. Set `distill_temperature` to 1.")
-    if torch.is_grad_enabled():
-        loss = replace(loss, gradient_scale=1.0)
+    loss = RowLoss(divergence, distill_weight, student.squash, 1.0 if torch.is_grad_enabled() else None)
     vocab = teacher.vocab if teacher else student.vocab
     return _SinglePass.apply(student.hidden, student.weight, student.bias, teacher, loss, labels, ce_weights, vocab)
 
@@ -58,15 +47,12 @@ def weighted_log_probs(student: Projection, vocab: int, labels: Tensor, weigher:
 
 
 @torch.no_grad()
-def log_prob_blocks(logits: Projection, vocab: int) -> Iterator[tuple[slice, Tensor]]:
-    """A few tokens' log-probabilities at a time, over the first `vocab` columns."""
-    logits = logits.prepared(vocab)
-    size = max(1, _block_size([logits]) // 4)  # They are widened to fp32, and copied.
-    buffer = logits.hidden.new_empty(size, logits.vocab)
-    for rows in even_blocks(len(logits.hidden), size):
-        with _without_autocast(buffer.device):
-            block = logits.squash(widened(logits.raw_logits(rows, buffer))).log_softmax(-1)
-        yield rows, block
+def log_prob_blocks(whole: Targets, vocab: int, count: int, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    """A few of the `count` tokens' log-probabilities at a time, over the first `vocab` columns."""
+    whole = whole.prepared(vocab, device)
+    size = max(1, _block_size(count, whole.bytes_a_token, device) // 4)  # They are widened to fp32, and copied.
+    with _without_autocast(device):
+        yield from ((rows, cast(Logits, block).log_probs()) for rows, block in whole.blocks(count, size))
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -74,10 +60,10 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def _for_each_teacher(
-    student: Projection, teachers: ByTeacher, divergence: Divergence, weight: float, *ce: Tensor | None
+    student: Projection, teachers: Targets, divergence: Divergence, weight: float, *ce: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     totals, stats, order = [], [], []
-    for indices, targets in teachers.parts.values():
+    for indices, targets in teachers.shares().values():
         order.append(indices.to(student.hidden.device))
         own = replace(student, hidden=student.hidden[order[-1]])
         total, each = single_pass_loss(
@@ -88,29 +74,10 @@ def _for_each_teacher(
     return torch.stack(totals).sum(), torch.cat(stats)[torch.cat(order).argsort()]
 
 
-def _block_size(sides: list[Projection]) -> int:
-    hidden = sides[0].hidden
-    budget = _CPU_BLOCK_BYTES if hidden.is_cpu else GPU_BLOCK_BYTES
-    most = max(1, budget // sum(side.vocab * side.hidden.element_size() for side in sides))
-    tokens = max(1, len(hidden))
+def _block_size(count: int, bytes_a_token: int, device: torch.device) -> int:
+    most = max(1, (_CPU_BLOCK_BYTES if device.type == "cpu" else GPU_BLOCK_BYTES) // bytes_a_token)
+    tokens = max(1, count)
     return math.ceil(tokens / math.ceil(tokens / most))
-
-
-def _blocks(student: Projection, teacher: Projection | TopK | Pooled | None) -> Iterator[tuple[slice, Target | None]]:
-    """Blocks of the student's targets, each with what the teacher says about it. That is valid until the next."""
-    count = len(student.hidden)
-    if isinstance(teacher, Projection):
-        size = _block_size([student, teacher])
-        buffer = teacher.hidden.new_empty(size, teacher.vocab)
-        yield from ((rows, teacher.raw_logits(rows, buffer)) for rows in even_blocks(count, size))
-    elif isinstance(teacher, Pooled):
-        own = teacher.logits
-        for rows in teacher.pooling.blocks(_block_size([student, own])):
-            pooling, its = teacher.pooling.part(rows)
-            logits = own.hidden.new_empty(its.stop - its.start, own.vocab)
-            yield rows, PooledLogits(own.raw_logits(its, logits) if len(logits) else logits, pooling)
-    else:
-        yield from ((rows, teacher and teacher[rows]) for rows in even_blocks(count, _block_size([student])))
 
 
 class _SinglePass(torch.autograd.Function):
@@ -120,7 +87,7 @@ class _SinglePass(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        teacher: Projection | TopK | Pooled | None,
+        teacher: Targets | None,
         loss: RowLoss,
         labels: Tensor | None,
         weights: Tensor | Weigher | None,
@@ -128,9 +95,11 @@ class _SinglePass(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         student = Projection(hidden, weight, bias)
         vocab = min(student.vocab, vocab)
-        student = student.prepared(vocab)
-        if isinstance(teacher, Projection | Pooled):
-            teacher = teacher.prepared(vocab)
+        student, teacher = student.prepared(vocab, hidden.device), teacher and teacher.prepared(vocab, hidden.device)
+        most = _block_size(
+            len(hidden), student.bytes_a_token + (teacher.bytes_a_token if teacher else 0), hidden.device
+        )
+        blocks = teacher.blocks(len(hidden), most) if teacher else ((x, None) for x in even_blocks(len(hidden), most))
         wide = torch.promote_types(student.hidden.dtype, torch.float32)
         needed = [need and loss.gradient_scale is not None for need in ctx.needs_input_grad[:3]]
         ctx.lift = _FP16_LIFT if student.hidden.dtype == torch.float16 else 1.0
@@ -142,11 +111,11 @@ class _SinglePass(torch.autograd.Function):
         ce_weights = stats.new_empty(len(hidden)) if callable(weights) else weights
 
         with _without_autocast(hidden.device):
-            for rows, target in _blocks(student, teacher):
+            for rows, target in blocks:
                 if len(buffer) < (size := len(student.hidden[rows])):
                     buffer = buffer.new_empty(size, vocab)
                 block = student.raw_logits(rows, buffer)
-                row_part = choose_rows(loss, block, target if isinstance(target, Tensor) else None, labels is not None)
+                row_part = choose_rows(loss, block, target, labels is not None)
                 if callable(weights) and labels is not None and ce_weights is not None:
                     ce_weights[rows] = weights(rows, labels_log_probs(block, loss.student_squash, labels[rows]))
                 ce = [None if x is None else x[rows] for x in (labels, ce_weights)]

@@ -1,19 +1,60 @@
 """The forms in which a model says what comes next, without its logits being computed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .pooled import Pooling
 from .products import project
-from .rows import Squash
-from .top_k import TopK
+from .rows import Block, Logits, Squash, even_blocks
+
+
+class Targets:
+    """What a teacher says about the next token at each of a micro-batch's targets."""
+
+    is_whole = False  # Whether its blocks are `Logits`.
+    is_ranked = True  # Whether it knows the teacher's likeliest token.
+
+    @property
+    def vocab(self) -> int:
+        """The leading columns of the student's head that it can be compared with."""
+        raise NotImplementedError
+
+    @property
+    def bytes_a_token(self) -> int:
+        """What it adds to the memory of a block."""
+        return 0
+
+    def has_broken_states(self) -> Tensor:
+        """Whether it holds a NaN, or another value that no working model gives."""
+        raise NotImplementedError
+
+    def prepared(self, vocab: int, device: torch.device) -> Self:
+        """Ready to be compared with the student's first `vocab` columns, which are on that device."""
+        return self
+
+    def blocks(self, count: int, size: int) -> Iterator[tuple[slice, Block]]:
+        """Of the student's `count` targets, about `size` at a time. A block is valid until the next."""
+        raise NotImplementedError
+
+    def shares(self) -> Mapping[str, tuple[Tensor, "Targets"]]:
+        """If several teachers share the targets out: for each id, the indices of its own, and what it says of them."""
+        return {}
+
+    def kept(self, heads: dict[str, Any]) -> Self:
+        """With its own copy of any head. `heads` holds those copies, so that many micro-batches share them."""
+        return self
+
+    def targets_log_probs(self) -> Tensor:
+        """`[targets]`: of each target's own token, if that is all that it holds."""
+        raise ValueError("`sampled_token` needs a teacher that gives its log-probability of each target alone.")
 
 
 @dataclass(frozen=True)
-class Projection:
+class Projection(Targets):
     """Logits that are not computed yet: `squash(hidden @ weight.T + bias)`.
 
     `hidden` is `[tokens, width]` and `weight` is `[vocab, width]`. With no weight, `hidden` holds the logits.
@@ -24,9 +65,20 @@ class Projection:
     bias: Tensor | None = None
     squash: Squash = Squash()
 
+    is_whole = True
+
     @property
     def vocab(self) -> int:
         return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
+    @property
+    def bytes_a_token(self) -> int:
+        return self.vocab * self.hidden.element_size()
+
+    def log_softmax(self) -> Tensor:
+        """`[tokens, vocab]` in fp32, all at once. The built-in losses never hold that much."""
+        raw = self.hidden if self.weight is None else F.linear(self.hidden.to(self.weight), self.weight, self.bias)
+        return Logits(raw, self.squash).log_probs()
 
     def has_broken_states(self) -> Tensor:
         """Whether `hidden` has a NaN or an infinity. Logits may be -inf, but not all of a token's."""
@@ -38,55 +90,31 @@ class Projection:
         extremes = [] if self.weight is None else list(self.weight.aminmax())
         return not all(value.isfinite() for value in extremes + ([] if self.bias is None else [self.bias.amax()]))
 
-    def prepared(self, vocab: int) -> "Projection":
+    def prepared(self, vocab: int, device: torch.device) -> Self:
         """Cut to the leading `vocab` columns, in the dtype that a linear layer would compute in here."""
         if self.weight is None:
-            return replace(self, hidden=self.hidden[:, :vocab])
-        device = self.hidden.device
+            return replace(self, hidden=self.hidden[:, :vocab].to(device))
         autocast = autocasts(device) and self.weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device.type) if autocast else self.weight.dtype
         bias = None if self.bias is None else self.bias[:vocab].to(device, dtype)
-        return Projection(self.hidden.to(dtype), self.weight[:vocab].to(device, dtype), bias, self.squash)
+        return replace(
+            self, hidden=self.hidden.to(device, dtype), weight=self.weight[:vocab].to(device, dtype), bias=bias
+        )
 
     def raw_logits(self, rows: slice, buffer: Tensor) -> Tensor:
         hidden = self.hidden[rows]
         out = buffer[: len(hidden)]
         return out.copy_(hidden) if self.weight is None else project(hidden, self.weight, self.bias, out)
 
+    def blocks(self, count: int, size: int) -> Iterator[tuple[slice, Logits]]:
+        buffer = self.hidden.new_empty(size, self.vocab)
+        for rows in even_blocks(count, size):
+            yield rows, Logits(self.raw_logits(rows, buffer), self.squash)
 
-@dataclass(frozen=True)
-class ByTeacher:
-    """Several teachers' shares of a micro-batch: for each id, the indices of its targets and its logits for them."""
-
-    parts: Mapping[str, tuple[Tensor, "Targets"]]
-
-    def has_broken_states(self) -> Tensor:
-        return torch.stack([targets.has_broken_states() for _, targets in self.parts.values()]).any()
-
-
-@dataclass(frozen=True)
-class Pooled:
-    """The logits of a teacher with another tokenizer, for targets of its own, and how those meet the student's."""
-
-    logits: Projection
-    pooling: Pooling
-
-    @property
-    def vocab(self) -> int:
-        """The student's columns that are compared."""
-        return self.pooling.tables[0].shape[1]
-
-    def has_broken_states(self) -> Tensor:
-        return self.logits.has_broken_states()
-
-    def prepared(self, vocab: int) -> "Pooled":
-        """On the pooling's device, and cut to the teacher's own columns, whatever the student's `vocab`."""
-        table = self.pooling.tables[1]
-        logits = replace(self.logits, hidden=self.logits.hidden.to(table.device))
-        return replace(self, logits=logits.prepared(table.shape[1]))
-
-
-Targets = Projection | TopK | Pooled | ByTeacher  # What a teacher says about the next tokens.
+    def kept(self, heads: dict[str, Any]) -> Self:
+        if not heads:
+            heads |= {name: x.clone() for name in ("weight", "bias") if (x := getattr(self, name)) is not None}
+        return replace(self, **heads)
 
 
 def autocasts(device: torch.device) -> bool:

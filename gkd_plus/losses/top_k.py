@@ -1,6 +1,7 @@
 """The divergence from a teacher that gives only its likeliest tokens."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,20 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .divergences import Divergence, row_sum, value_and_gradient
+from .rows import Block, Student, even_blocks
+from .targets import Targets
 
 _LEAST_TAIL = 1e-7  # What rounding can hide of one minus a sum. A tail of 0 would make reverse KL infinite.
 
 
 @dataclass(frozen=True)
-class TopK:
-    """`ids` and `log_probs` are `[tokens, k]`, the likeliest first. `vocab` is the width of the teacher's head.
+class TopK(Targets, Block):
+    """`ids` and `log_probs` are `[tokens, k]`, the likeliest first. `width` is that of the teacher's head.
 
     With `tail`, all the other tokens share one more bucket. Without it, both models are renormalised over the k.
     """
 
     ids: Tensor
     log_probs: Tensor
-    vocab: int
+    width: int
     tail: bool = True
     log_tail: Tensor | None = None  # `[tokens, 1]`, from a teacher whose whole distribution was at hand.
     is_ranked: bool = True  # False if each id is only the target itself.
@@ -30,8 +33,26 @@ class TopK:
         log_tail = None if self.log_tail is None else self.log_tail[rows]
         return replace(self, ids=self.ids[rows], log_probs=self.log_probs[rows], log_tail=log_tail)
 
+    @property
+    def vocab(self) -> int:
+        return self.width
+
     def has_broken_states(self) -> Tensor:
         return self.log_probs.amax(-1).isfinite().all().logical_not()
+
+    def blocks(self, count: int, size: int) -> Iterator[tuple[slice, Block]]:
+        return ((rows, self[rows]) for rows in even_blocks(count, size))
+
+    def targets_log_probs(self) -> Tensor:
+        return self.log_probs[:, 0] if self.ids.shape[1] == 1 else super().targets_log_probs()
+
+    def compare(self, divergence: Divergence, student: Student, piece: slice) -> tuple[Tensor, Tensor, Tensor]:
+        if divergence.temperature != 1:
+            raise ValueError(
+                "The top k cannot be softened, since the rest is not known. Set `distill_temperature` to 1."
+            )
+        value, gradient = top_k_divergence(divergence, student.logits, self[piece])
+        return value[:, 0], student.logits.argmax(-1) == self.ids[piece, 0].to(value.device), gradient
 
 
 def top_k_divergence(divergence: Divergence, logits: Tensor, teacher: TopK) -> tuple[Tensor, Tensor]:

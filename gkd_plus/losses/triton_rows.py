@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .divergences import TINY
-from .rows import STATS, RowLoss
+from .rows import STATS, Logits, RowLoss
 
 _TINY = tl.constexpr(TINY)
 _LOWEST = tl.constexpr(-3e38)  # A finite running maximum avoids (-inf) - (-inf).
@@ -47,6 +47,7 @@ def _terms(log_q: tl.tensor, log_p: tl.tensor, share: float, KIND: tl.constexpr)
     elif KIND == "skew_kl":
         value, pull = _weighted(p, log_p - tl.log(mix)), (share - 1) * q * (p / mix)
     else:
+        tl.static_assert(KIND == "skew_reverse_kl")
         value = _weighted(q, log_q - tl.log(mix))
         pull = value + (share - 1) * q * (q / mix)
     return value, pull
@@ -130,7 +131,7 @@ def row_kernel(
 
 
 def triton_rows(
-    loss: RowLoss, student: Tensor, teacher: Tensor, labels: Tensor | None, ce_weights: Tensor | None
+    loss: RowLoss, student: Tensor, teacher: Logits, labels: Tensor | None, ce_weights: Tensor | None
 ) -> Tensor:
     """See `rows.torch_rows`. All tensors must be contiguous."""
     rows, vocab = student.shape
@@ -139,20 +140,20 @@ def triton_rows(
     with torch.cuda.device_of(student):
         row_kernel[(rows,)](
             student,
-            teacher,
+            teacher.raw,
             labels,
             ce_weights,
             stats,
             vocab,
             float(loss.student_squash.scale),
-            float(loss.teacher_squash.scale),
+            float(teacher.squash.scale),
             float(loss.divergence.temperature),
-            float(loss.divergence.teacher_share),
+            float(loss.divergence.formula.teacher_share(loss.divergence)),
             float(loss.distill_weight),
             float(loss.gradient_scale or 1),
             KIND=loss.divergence.kind,
             STUDENT_CAP=float(loss.student_squash.softcap or 0),
-            TEACHER_CAP=float(loss.teacher_squash.softcap or 0),
+            TEACHER_CAP=float(teacher.squash.softcap or 0),
             CE=labels is not None,
             GRADIENT=loss.gradient_scale is not None,
             BLOCK=block,

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..data.grouping import fewest_groups, group_by_length, loose_rows
-from ..distributed import any_rank, gathered, note, together
+from ..core.distributed import any_rank, gathered, note, together
+from ..data.batching.grouping import fewest_groups, group_by_length, loose_rows
 from ..layouts.padding_free import surely_padding_free
 from ..types import Layout, Row
 

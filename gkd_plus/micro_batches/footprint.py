@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import TorchDispatchMode, tree_leaves
+from ..core._compat import TorchDispatchMode, tree_leaves
 from ..models.layers import repeated_layers
 from ..types import Row
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from transformers import PreTrainedConfig
 
-from .._compat import shadowed
+from ..core._compat import shadowed
 
 _RATE = re.compile(r"dropout|layerdrop|pdrop|drop_p(rob|ath)|drop_rate|jitter_noise")
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from .._compat import forward_replaced
-from ..distributed import note
+from ..core._compat import forward_replaced
+from ..core.distributed import note
 from ..losses.rows import Squash
 from ..losses.targets import Projection
 from .replica import inference

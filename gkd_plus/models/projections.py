@@ -12,8 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .._compat import never_export
-from ..distributed import full_tensor
+from ..core._compat import never_export
+from ..core.distributed import full_tensor
 
 PREFIX, FILE, VERSION = "gkd_plus_projection_", "gkd_plus_projections.safetensors", "1"
 
@@ -22,6 +22,8 @@ def attach_projections(student: nn.Module, widths: dict[str, tuple[int, int]]) -
     """One for each named pair of (student, teacher) widths that differ."""
     like = next((p for p in student.parameters() if p.requires_grad), torch.zeros(()))
     generator = torch.Generator().manual_seed(0)
+    for earlier in projections(student).values():  # The draws go on where those of an earlier call ended.
+        torch.randn(earlier.shape, generator=generator)
     for name, (ours, theirs) in widths.items():
         if ours != theirs:
             weight = torch.randn(theirs, ours, generator=generator) / ours**0.5

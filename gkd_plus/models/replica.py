@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from .._compat import empty_copy, keep_fused_forward, submodules
-from ..distributed import full_tensor, is_sharded, reshard
-from .lora import is_plain_lora
-from .onednn import for_few_rows
+from ..core._compat import empty_copy, keep_fused_forward, submodules
+from ..core.distributed import full_tensor, is_sharded, reshard
+from .fast.lora import is_plain_lora
+from .fast.onednn import for_few_rows
 
 _Key = tuple[int, torch.dtype | None]  # The id of what was copied, and the dtype that it was cast to.
 OwnWeights = dict[_Key, Tensor]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .._compat import new_model_like
-from .tower import tower_names
+from ..core._compat import new_model_like
+from ..vision.tower import tower_names
 
 LAYER_MAP = "gkd_plus_layer_map"  # In the student's config: {"format_version": 1, "layers": ..., "encoder_layers": ...}
 _DEPTH_FIELDS = {"encoder_layers": ("encoder_layers", "num_layers"), "layers": ("decoder_layers", "num_decoder_layers")}

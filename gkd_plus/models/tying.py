@@ -8,7 +8,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
-from .._compat import adapter_layers
+from ..core._compat import adapter_layers
 
 
 def without_peft(model: nn.Module) -> PreTrainedModel:

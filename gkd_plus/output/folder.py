@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from ..terminal import printable
+from ..core.terminal import printable
 from .unlisted import RESULTS, WEIGHTS, files_of_unlisted_run
 
 FILE, VERSION = "gkd_plus_files.json", 1

@@ -1,6 +1,6 @@
 """What a run prints at its end."""
 
-from ..terminal import printable, table
+from ..core.terminal import printable, table
 from .results import Run
 
 _LONGEST = 400  # Characters of a sample.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ..distributed import gathered, rank
+from ..core.distributed import gathered, rank
 from ..types import Row
 
 T = TypeVar("T")

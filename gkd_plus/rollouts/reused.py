@@ -1,13 +1,16 @@
 """Several updates on each rollout. The loader gives each step's rows that many times."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ..data.episodes import OBSERVATION, TURNS
-from ..distributed import any_rank, note, together
+from ..config.plan import Plan
+from ..config.specs import Loaded, RolloutSpec
+from ..core.distributed import any_rank, note, together
+from ..data.encode.episodes import OBSERVATION, TURNS
+from ..terms.sampled_tokens import SampledTokensTerm
 from ..types import SAMPLING_LOG_PROBS, Rollout, Row
 from .order import in_order, real_rows, with_rows
 
@@ -93,3 +96,14 @@ class ReusedRollout:
 
 def _key(row: Row) -> tuple[tuple[int, ...], tuple[int, ...], bytes]:
     return tuple(row.input_ids), tuple(row.labels), row.image_key
+
+
+class ReusedSpec(RolloutSpec):
+    @classmethod
+    def read(cls, plan: Plan) -> Iterator[Self]:
+        if plan.options.num_iterations > 1:
+            plan.options.disable_dropout = True  # Dropout would count as drift from the samples.
+            yield cls()
+
+    def build(self, inner: Rollout, plan: Plan, loaded: Loaded) -> ReusedRollout:
+        return ReusedRollout(inner, plan.options.num_iterations, loaded.all_of(SampledTokensTerm)[0].take)

@@ -1,14 +1,18 @@
 """Gives each of the student's samples an advantage: how its reward compares with its prompt's other samples."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from ..distributed import together
+from ..config.plan import Plan
+from ..config.specs import Loaded, RolloutSpec
+from ..core.distributed import together
 from ..types import ADVANTAGES, Log, Rollout, Row
 from .order import in_order, real_rows, with_rows
+from .reward_functions import RewardFunctions, Rewards
+from .sampled import SampledRollout
 
-Rewards = Mapping[str, Sequence[float | None]]  # By function, and then by row. None where one does not apply.
 _LEAST_SPREAD = 1e-4
 
 
@@ -68,3 +72,28 @@ def _given(values: Sequence[float | None]) -> list[float]:
 
 def _spread(values: list[float]) -> float:
     return statistics.stdev(values) if len(values) > 1 else 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class RewardedSpec(RolloutSpec):
+    weights: list[float]
+
+    TITLE = "Rewards"
+    REFUSALS = {
+        "A reward counts against those of its prompt's other samples. Set `num_generations` to 2 or more, such as 8. "
+        "To only measure the student, use `eval_metrics`.": lambda spec, plan: plan.options.num_generations < 2,
+        "`reward_weights` must have one number for each of the `reward_funcs`.": lambda spec, plan: (
+            len(spec.weights) != len(plan.rewards)
+        ),
+    }
+
+    @classmethod
+    def read(cls, plan: Plan) -> Iterator[Self]:
+        if plan.rewards:
+            yield cls(plan.options.reward_weights or [1.0] * len(plan.rewards))
+
+    def build(self, inner: Rollout, plan: Plan, loaded: Loaded) -> RewardedRollout:
+        rewards = RewardFunctions(plan, loaded.all_of(SampledRollout)[0].tools, loaded.log, loaded.trainer_state)
+        weights = {function.name: weight for function, weight in zip(plan.rewards, self.weights, strict=True)}
+        options = plan.options
+        return RewardedRollout(inner, rewards, weights, options.num_generations, options.scale_rewards, loaded.log)

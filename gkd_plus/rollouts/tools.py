@@ -8,16 +8,16 @@ from typing import Any
 
 from trl.chat_template_utils import parse_response
 
-from ..data.encoding import Encoder
-from ..data.episodes import OBSERVATION, TURNS, between_turns, environment_of
+from ..core.distributed import any_rank, together
+from ..core.own_code import call
+from ..data.encode.encoder import Encoder
+from ..data.encode.episodes import OBSERVATION, TURNS, between_turns, environment_of
 from ..data.messages import Message
-from ..distributed import any_rank, together
 from ..generation.sampling import Writer
 from ..generation.settings import Sampling, derived_seed
+from ..generation.toolbox import Toolbox, called
 from ..losses.functional import IGNORE
-from ..own_code import call
 from ..types import Log, Row
-from .toolbox import Toolbox, called
 
 _LONGEST_TOKEN = 256  # Characters. A result that cannot fit is not even tokenized.
 

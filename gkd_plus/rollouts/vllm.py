@@ -11,9 +11,9 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 from trl.generation.vllm_generation import VLLMGeneration
 
-from .._compat import shadowed, vllm_server_models, without_weights
-from ..data.lengths import UNBOUNDED
-from ..distributed import gathered, note, rank, together
+from ..core._compat import shadowed, vllm_server_models, without_weights
+from ..core.distributed import gathered, note, rank, together
+from ..data.encode.lengths import UNBOUNDED
 from ..generation.picking import filters_of
 from ..generation.sampling import Writer
 from ..generation.settings import Ids, Sampling

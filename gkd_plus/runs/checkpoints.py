@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import TrainOutput
 
-from .._compat import saving_on_any_rank, shadowed
-from ..distributed import any_rank, full_shape, main_first, note, on_first_rank, reshard, together
+from ..core._compat import saving_on_any_rank, shadowed
+from ..core.distributed import any_rank, full_shape, main_first, note, on_first_rank, reshard, together
 from ..models.projections import PREFIX, load_projections, save_projections
 from ..output.folder import RunFolder
 from ..output.lock import locked
@@ -78,7 +78,7 @@ class SafeCheckpoints(Trainer):
             if self.args.should_save:  # Now, before a callback has scheduled any option.
                 settings = self._run_settings
                 if checkpoint:
-                    compare_with_record(Path(checkpoint), settings)
+                    compare_with_record(Path(checkpoint), self.args, settings)
         return checkpoint
 
     def _resolve_checkpoint(self, wanted: str | bool | None) -> str | None:

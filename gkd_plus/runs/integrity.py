@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import sort_checkpoints
 
-from ..distributed import gathered
+from ..core.distributed import gathered
 
 # What a checkpoint needs, and the names that it goes by under plain Trainer, FSDP and DeepSpeed.
 _WEIGHTS = ("*model*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*")

@@ -10,7 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from ..distributed import full_tensor, gathered, local_rank, machines_share, note, together
+from ..core.distributed import full_tensor, gathered, local_rank, machines_share, note, together
 
 
 def save_on_each_machine_if_apart(args: TrainingArguments, accelerator: Accelerator) -> None:

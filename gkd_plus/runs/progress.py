@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from ..core.terminal import printable
 from ..report.results import TEXT_METRICS
-from ..terminal import printable
 
 _NOT_SHOWN = ("runtime", "per_second", "_time", "entropy", "top1_agreement", "num_tokens", "sample_repetition")
 

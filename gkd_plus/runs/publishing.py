@@ -13,7 +13,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import HubStrategy
 from transformers.utils.hub import PushInProgress, hf_api
 
-from .._compat import shadowed
+from ..core._compat import shadowed
 from ..output.folder import RunFolder, files_in
 from ..report.card import CARD, card_text, may_write_card, write_cards
 from ..report.results import Run

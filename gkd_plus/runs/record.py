@@ -10,48 +10,50 @@ from peft import PeftModel
 from torch import nn
 from transformers import TrainingArguments
 
+from ..config.declaring import OnResume, declared
+from ..config.plan import Plan
+from ..core import data_rules
+from ..core.distributed import note, world_size
+from ..core.secrets import PROMPTS, without_secrets
 from ..data.formats import unpack
 from ..data.prepare import Rows, own_cells
-from ..distributed import note, world_size
-from ..output import data_rules
-from ..private import PROMPTS, without_secrets
-from ..teachers.identity import loaded_fingerprint, teacher_fingerprint
+from ..models.loading.identity import loaded_fingerprint, teacher_fingerprint
 from .resuming import refusal
 
 FILE, VERSION = "gkd_plus_run.json", 1
-# These say which teacher, data, optimizer and schedule it is.
+# The libraries' options that say which data, optimizer and schedule it is. Ours declare what a resume makes of them.
 _FIXED = """
-    teacher_model_kind teacher_system_prompt use_privileged_context privileged_context_column teacher_prompt_template
-    seed data_seed train_sampling_strategy shuffle_dataset num_generations num_iterations
-    optim optim_args learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon
-    lr_scheduler_type lr_scheduler_kwargs warmup_steps
+    seed data_seed train_sampling_strategy shuffle_dataset optim optim_args learning_rate weight_decay
+    adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type lr_scheduler_kwargs warmup_steps
 """.split()
-# These take effect from the resumed step on, as if a callback had scheduled them.
+# Those that take effect from the resumed step on, as if a callback had scheduled them.
 _FREE = """
-    divergence beta skew_alpha distill_temperature distill_weight ce_weight hidden_weight hidden_loss hidden_normalize
-    hidden_layer_map encoder_hidden_layer_map attention_weight attention_layer_map task_weight similarity_scale pooling
-    normalize loss_type router_aux_loss_coef lmbda seq_kd temperature max_new_tokens disable_dropout loss_on
-    loss_top_k loss_add_tail teacher_update_rate teacher_sync_steps teacher_max_length align_tokenizers
-    top_p top_k min_p repetition_penalty distillation_mode distillation_is_clip
-    reward_funcs reward_weights policy_weight scale_rewards epsilon epsilon_high chat_template_kwargs tools
-    environment_factory max_tool_calling_iterations generation_kwargs processor_kwargs
-    teacher_processor_kwargs fixed_shape_decoding micro_batch_tokens
-    load_best_model_at_end metric_for_best_model greater_is_better
+    loss_type router_aux_loss_coef generation_kwargs load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
 _LENGTH, _DATA, _CHECKSUM = "the length of the schedule", "the training data", "a text with the checksum "
-_MAY_CHANGE = (*(f"`{name}`" for name in _FREE), _LENGTH, "the teacher's dtype")
+_OWN_PARTS = "the checksum of `terms`, `rollout` and the teachers' weights"
 _TOKENS = ("input_ids", "labels", "prompt_ids")
 _SAMPLED_ROWS = 1000
 
 
+def _recorded(args: TrainingArguments, on_resume: OnResume) -> list[str]:
+    return [name for name, about in declared(type(args)) if about.on_resume == on_resume]
+
+
 def run_settings(args: TrainingArguments, dataset: Rows) -> dict[str, str]:
-    options = {name: getattr(args, name) for name in (*_FIXED, *_FREE) if hasattr(args, name)}
+    names = *_FIXED, *_FREE, *_recorded(args, "refuse"), *_recorded(args, "note")
+    options = {name: getattr(args, name) for name in names if hasattr(args, name)}
     shown = without_secrets(options) | {name: options[name] for name in PROMPTS if name in options}
-    settings = _with_prompts_hashed({f"`{name}`": str(getattr(x, "value", x)) for name, x in shown.items()})
+    settings = _with_prompts_hashed({f"`{name}`": _text(name, x) for name, x in shown.items()})
     if not settings["`lr_scheduler_type`"].startswith("constant"):
         settings[_LENGTH] = f"{args.max_steps:,} steps" if args.max_steps > 0 else f"{args.num_train_epochs:g} epochs"
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size()
     return settings | {"the number of rows in a step": str(rows), _DATA: _data_fingerprint(dataset)}
+
+
+def _text(name: str, value: object) -> str:
+    """A class of the user's own may have moved."""
+    return str(value).rpartition(":")[2] if name == "divergence" else str(getattr(value, "value", value))
 
 
 def _with_prompts_hashed(settings: dict[str, str]) -> dict[str, str]:
@@ -79,20 +81,38 @@ def loaded_teacher_settings(teacher: nn.Module | None) -> dict[str, str]:
     return {} if fingerprint is None else {"the checksum of the loaded teacher": fingerprint}
 
 
-def named_teacher_settings(fingerprint: dict[str, str]) -> dict[str, str]:
+def teacher_settings(plan: Plan, dataset: Rows) -> dict[str, str]:
     """A teacher may be moved, and may be live in one run and cached in the next."""
-    settings = {
-        f"the teacher's {key}": fingerprint[key] for key in ("dtype", "quantization", "options") if key in fingerprint
-    }
-    return settings | ({"the checksum of the teacher": fingerprint["content"]} if "content" in fingerprint else {})
+    settings = _column_settings(dataset, [name for check in plan.teacher.row_checks(plan) for name in check.columns])
+    for route in plan.teacher.routes():
+        entry, fingerprint = route.reader.source.entry, route.reader.source.fingerprint()
+        own = {
+            f"the teacher's {key}": fingerprint[key]
+            for key in ("dtype", "quantization", "options")
+            if key in fingerprint
+        }
+        own |= {"the checksum of the teacher": fingerprint["content"]} if "content" in fingerprint else {}
+        own |= loaded_teacher_settings(entry.model if isinstance(entry.model, nn.Module) else None)
+        if plan.args.teachers:  # The flat options are recorded under their own names.
+            context = entry.use_privileged_context and entry.privileged_context_column
+            own["the checksum of the teacher's kind and prompts"] = _checksum(
+                [entry.kind, entry.system_prompt, entry.prompt_template, context]
+            )
+        settings |= {name if entry.id is None else f"{name} (`{entry.id}`)": value for name, value in own.items()}
+    weights = [route.weight for route in plan.teacher.routes() if route.weight != 1]
+    return settings | {_OWN_PARTS: _checksum([plan.args.terms, plan.args.rollout, weights])}
 
 
-def column_settings(dataset: Rows, columns: list[str]) -> dict[str, str]:
+def _checksum(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())
+
+
+def _column_settings(dataset: Rows, columns: list[str]) -> dict[str, str]:
     """Of the columns that only a teacher reads, in evenly spaced rows."""
     if not columns or not isinstance(dataset, Dataset):
         return {}
     rows = [unpack(own_cells(dataset[i])) for i in range(0, len(dataset), max(1, len(dataset) // _SAMPLED_ROWS))]
-    digests = {name: xxhash.xxh3_64_hexdigest(repr([row.get(name) for row in rows]).encode()) for name in columns}
+    digests = {name: _checksum([row.get(name) for row in rows]) for name in columns}
     return {f"the checksum of the column `{name}`": digest for name, digest in digests.items()}
 
 
@@ -122,7 +142,7 @@ def rules_of_checkpoint(checkpoint: Path) -> int:
     return data_rules.rules_in_file(checkpoint / FILE)
 
 
-def compare_with_record(checkpoint: Path, settings: dict[str, str]) -> None:
+def compare_with_record(checkpoint: Path, args: TrainingArguments, settings: dict[str, str]) -> None:
     """A checkpoint of the first release has no record, and shows no change."""
     if not (checkpoint / FILE).is_file():
         return
@@ -130,8 +150,9 @@ def compare_with_record(checkpoint: Path, settings: dict[str, str]) -> None:
     stored = _with_prompts_hashed(record["settings"])
     changed = [name for name, now in settings.items() if stored.get(name, now) != now]
     changes = {name: f"{name} was {stored[name]} and is now {settings[name]}" for name in changed}
+    free = (*(f"`{name}`" for name in (*_FREE, *_recorded(args, "note"))), _LENGTH, _OWN_PARTS, "the teacher's dtype")
     # An earlier release made other tokens of some rows, which no option can bring back.
-    free = _MAY_CHANGE if data_rules.KEY in record else (*_MAY_CHANGE, _DATA)
+    free = free if data_rules.KEY in record else (*free, _DATA)
     if refused := [text for name, text in changes.items() if not name.startswith(free)]:
         raise refusal(checkpoint, "; ".join(refused), "Put that back as it was.")
     if changes:

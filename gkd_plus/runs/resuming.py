@@ -7,8 +7,8 @@ from peft import PeftModel
 from torch import nn
 from transformers import TrainingArguments
 
-from ..distributed import gathered, world_size
-from ..teachers import adapters
+from ..core.distributed import gathered, world_size
+from ..models.loading import adapters
 from .integrity import missing_state
 
 _PLAIN, _FSDP = "one process or DDP", "FSDP"

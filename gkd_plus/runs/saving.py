@@ -7,11 +7,11 @@ from typing import Any
 from peft import PeftModel
 from torch.distributed.fsdp import StateDictType
 
-from .._compat import saving_on_any_rank, shadowed
-from ..distributed import is_sharded, note, reshard, together
+from ..core import data_rules
+from ..core._compat import saving_on_any_rank, shadowed
+from ..core.distributed import is_sharded, note, reshard, together
 from ..models.replica import replica
 from ..models.tying import merged
-from ..output import data_rules
 from ..report.results import Run, read_run
 from ..report.stored import write_models
 from .disk import naming_a_full_disk

@@ -15,10 +15,10 @@ from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor
 from transformers.trainer_utils import TrainOutput
 
-from .._compat import deepspeed_update_held_back, shadowed
-from ..distributed import is_on_all_ranks, note, summed, together
-from ..own_code import Stopped
-from ..tally import Tally
+from ..core._compat import deepspeed_update_held_back, shadowed
+from ..core.distributed import is_on_all_ranks, note, summed, together
+from ..core.own_code import Stopped
+from ..core.tally import Tally
 from .checkpoints import SafeCheckpoints
 from .step_start import StepStart
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import httpx2
 import tenacity
 
-from ..terminal import printable
+from ..core.terminal import printable
 
 KEY = "GKD_PLUS_API_KEY"
 _backoff = tenacity.wait_exponential_jitter(initial=0.25, max=20, jitter=0.25)
@@ -44,14 +44,28 @@ def _is_passing(error: BaseException) -> bool:
 class Client:
     """Threads may share it. A request is tried again and again until `patience` seconds have passed."""
 
-    def __init__(self, url: str, patience: float, teacher_id: str | None = None, is_only_server: bool = True) -> None:
-        """The key without a teacher's id does not say whose it is, so one of several servers never gets it."""
+    def __init__(
+        self,
+        url: str,
+        patience: float,
+        teacher_id: str | None = None,
+        is_only_server: bool = True,
+        variable: str | None = None,
+    ) -> None:
+        """The key without a teacher's id does not say whose it is, so one of several servers never gets it.
+
+        `variable` names another one that holds the key.
+        """
         self.url, self.patience = checked_url(url), patience
         self.given_up = threading.Event()  # While it is set, a request that fails is not tried again.
         self.after_outage: Callable[[], object] = lambda: None  # It raises if the server is no longer the same.
         self._variable = f"{KEY}_{re.sub(r'[^A-Z0-9]', '_', teacher_id.upper())}" if teacher_id else KEY
         if is_only_server and not os.environ.get(self._variable):
             self._variable = KEY
+        if variable is not None:
+            if not os.environ.get(variable):  # It may be the key itself, so the message leaves it out.
+                raise ValueError("`api_key_env` must be the name of an environment variable that is set.")
+            self._variable = variable
         self._key = os.environ.get(self._variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ValueError(f"The key in {self._variable} holds a character that cannot be sent. Copy it again.")

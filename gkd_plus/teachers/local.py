@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from .._compat import adapters_off
-from ..data.eyes import Eyes
-from ..distributed import reshard, together
+from ..core._compat import adapters_off
+from ..core.distributed import reshard, together
+from ..core.tally import broken_teacher_error
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample_rows
 from ..generation.settings import Ids, Sampling
@@ -21,8 +21,8 @@ from ..losses.targets import Projection
 from ..models.replica import inference
 from ..models.scoring import Scorer
 from ..models.tying import without_peft
-from ..tally import broken_teacher_error
-from ..types import COMPLETIONS, FILLER, LOGITS, STATES, WHOLE_LOGITS, Layout, Row, Scores, Teacher
+from ..types import EVERYTHING, FILLER, LOGITS, Layout, Row, Scores, Teacher
+from ..vision.image_inputs import ImageInputs
 
 
 class Borrowed(nn.Module):
@@ -50,17 +50,17 @@ class Borrowed(nn.Module):
 class LocalTeacher(Teacher):
     """It has a layout of its own, so its attention need not be the student's. `autocast` is the run's precision."""
 
-    provides = frozenset({LOGITS, WHOLE_LOGITS, STATES, COMPLETIONS})
+    provides = EVERYTHING
 
     def __init__(
         self,
         model: nn.Module,
         layout: Layout,
         autocast: Callable[[], AbstractContextManager[None]] = nullcontext,
-        eyes: Eyes | None = None,
+        image_inputs: ImageInputs | None = None,
         decoder: FixedShapeDecoder | None = None,
     ) -> None:
-        self.model, self.layout, self.autocast, self.eyes = model, layout, autocast, eyes
+        self.model, self.layout, self.autocast, self.image_inputs = model, layout, autocast, image_inputs
         self.decoder = decoder
         self._broken: Tensor | None = None  # Whether any logits were not finite. A CUDA graph may hold its address.
         self.borrowed = isinstance(model, Borrowed)
@@ -77,9 +77,6 @@ class LocalTeacher(Teacher):
     @contextmanager
     def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
         """Once the model runs its logits cost nothing, so they come with anything else."""
-        if not needs:
-            yield Scores()
-            return
         found: list[Scores] = []
 
         def keep(scores: Scores) -> list[Tensor]:
@@ -113,7 +110,7 @@ class LocalTeacher(Teacher):
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
         with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(self._watch):
-            completions = sample_rows(self.network, rows, sampling, seed, self.eyes, self.decoder)
+            completions = sample_rows(self.network, rows, sampling, seed, self.image_inputs, self.decoder)
         with together():
             if self._broken is not None and self._broken:
                 self._broken.zero_()

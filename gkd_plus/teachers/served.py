@@ -5,19 +5,29 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
+from urllib.parse import urlsplit
 
 import torch
 
-from ..distributed import together
+from ..config.plan import Plan
+from ..config.specs import Loaded
+from ..config.teacher_entries import TeacherEntry
+from ..core.distributed import main_first, together
 from ..generation.settings import Ids, Sampling
 from ..losses.targets import Projection, Targets
 from ..losses.top_k import TopK
-from ..servers.client import ServerError
+from ..models.loading.head_only import read_head
+from ..models.loading.weights import teachers_dtype
+from ..servers.client import Client, ServerError
+from ..servers.handshake import Server, connect
 from ..servers.scoring import HiddenStates, LogProbs, Reply
 from ..types import COMPLETIONS, LOGITS, Row, Scores, Stats, Teacher, count_targets, to_device
-from .cache_format import row_key
-from .narrowed import top_k_stats
+from .cache.format import row_key
+from .spec import Source, described
+from .wrappers.narrowed import top_k_stats
 
 _AT_ONCE = 64  # Requests from each rank. The server makes its own batches of them.
 
@@ -58,9 +68,6 @@ class ServedTeacher(Teacher):
 
     @contextmanager
     def score(self, rows: Sequence[Row], needs: frozenset[str]) -> Iterator[Scores]:
-        if not needs:
-            yield Scores()
-            return
         count, replies = count_targets(rows), [self._stand_in(0)]  # That gives a batch without targets its shape.
         if self._failure is None:
             try:
@@ -130,3 +137,61 @@ class TopKTeacher(ServedTeacher):
                 self._pool.submit(self.scorer.complete, row.prompt, sampling, seed + i) for i, row in enumerate(rows)
             ]
             return [each.result() for each in asked]
+
+
+_SERVE_STATES = "Serve the teacher for its hidden states, as docs/teachers.md shows."
+
+
+@dataclass(frozen=True, eq=False)
+class Served(Source):
+    server: Server = field(kw_only=True)
+
+    TITLE = "A server"
+    REFUSALS = {
+        "A server applies no temperature to the log-probabilities that it gives. Set `distill_temperature`, or "
+        f"DistillationConfig's `temperature`, to 1. {_SERVE_STATES}": lambda spec, plan: (
+            not spec.is_whole and plan.args.distill_temperature != 1
+        ),
+        "`full_logits` or `loss_top_k: 0` asks for the whole vocabulary, but this server gives only its top k. "
+        f"{_SERVE_STATES}": lambda spec, plan: (
+            not spec.is_whole and (plan.args.loss_top_k == 0 or plan.args.distillation_mode == "full_logits")
+        ),
+    }
+
+    @classmethod
+    def look_up(cls, entry: TeacherEntry, plan: Plan) -> Self:
+        (info, kwargs), args = described(entry, plan), plan.args
+        is_alone = len({urlsplit(each.server_url)[:2] for each in plan.entries if each.server_url}) == 1
+        url = str(entry.server_url).rstrip("/").removesuffix("/v1")
+        client = Client(url, args.teacher_server_timeout, entry.id, is_alone, entry.api_key_env)
+        dtype = teachers_dtype(info.config, kwargs)
+        server = connect(client, info.name, info.config, info.tokenizer, dtype, args.teachers_k)
+        return cls(entry, info, kwargs, server.context, server=server)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.server.is_exact
+
+    @property
+    def provides(self) -> frozenset[str]:
+        return ExactTeacher.provides if self.is_whole else TopKTeacher.provides
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        longest = next(route.reader for route in plan.teacher.routes() if route.reader.source is self).longest_row(plan)
+        if self.served_context and (longest is None or longest > self.served_context):
+            raise ValueError(
+                f"{self.opening}The server scores rows of up to {self.served_context} tokens, and this run's may have "
+                f"{longest}. Lower `max_length` or `teacher_max_length`, or raise the server's `--max-model-len`."
+            )
+        if not self.is_whole and plan.args.teachers_k and plan.args.loss_top_k is None:
+            advice = "Set `loss_top_k`, or serve it for an exact loss."
+            plan.compatibility.notes.append(f"The teacher is at {self.server}. {advice}")
+
+    def build(self, plan: Plan, loaded: Loaded) -> Teacher:
+        assert self.info is not None
+        scorer, device = self.server.scorer, loaded.accelerator.device
+        if isinstance(scorer, LogProbs):
+            return TopKTeacher(scorer, device, plan.args.loss_add_tail)
+        read = partial(read_head, self.info.name, self.kwargs, self.info.config, scorer.dtype, device)
+        return ExactTeacher(scorer, main_first(read))

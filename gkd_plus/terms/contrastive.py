@@ -8,7 +8,7 @@ from sentence_transformers.util import all_gather_with_grad
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from ..distributed import gathered, rank
+from ..core.distributed import gathered, rank
 from ..losses.contrastive import false_negatives, similarities
 from ..losses.functional import divergence_loss
 

@@ -1,19 +1,22 @@
 """The divergence from the teacher and cross-entropy, which share one pass over the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from ..config.plan import Plan
+from ..config.specs import Loaded, TermSpec
 from ..losses.divergences import Divergence
 from ..losses.single_pass import single_pass_loss
-from ..losses.targets import ByTeacher
-from ..types import LOGITS, Packed, Row, Scores, Stats, count_targets
+from ..losses.targets import Projection
+from ..types import LOGITS, OverTargets, Packed, Scores, Stats, count_targets
 
 
 @dataclass
-class DivergenceTerm:
+class DivergenceTerm(OverTargets):
     """The mean over the targets of `distill_weight * divergence + ce_weight * cross-entropy`."""
 
     divergence: Divergence = field(default_factory=Divergence)
@@ -28,9 +31,6 @@ class DivergenceTerm:
     @property
     def needs(self) -> frozenset[str]:
         return frozenset({LOGITS} if self.distill_weight else ())
-
-    def count(self, rows: Sequence[Row]) -> int:
-        return count_targets(rows)
 
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
         device, labels, ce_weights = student.projection.hidden.device, None, None
@@ -47,15 +47,48 @@ class DivergenceTerm:
         stats = {"entropy": (entropy, len(each))}
         if teacher.logits is not None:
             stats["divergence"] = divergence, len(each)
-        if teacher.logits is not None and getattr(teacher.logits, "is_ranked", True):
+        if teacher.logits is not None and teacher.logits.is_ranked:
             stats["top1_agreement"] = agreement, len(each)
-        for name, (own, _) in teacher.logits.parts.items() if isinstance(teacher.logits, ByTeacher) else ():
+        for name, (own, part) in teacher.logits.shares().items() if teacher.logits else ():
             sums = each[own.to(device)].sum(0)
             stats[f"teachers/{name}/divergence"] = sums[0], len(own)
-            stats[f"teachers/{name}/top1_agreement"] = sums[3], len(own)
+            if part.is_ranked:
+                stats[f"teachers/{name}/top1_agreement"] = sums[3], len(own)
         if self.ce_weight and ce_weights is not None:
             given = count_targets([row for row in packed.rows if row.source != "student"])
             stats["cross_entropy"] = each[:, 1].masked_fill(ce_weights == 0, 0).sum(), given
         if self.logs_accuracy:
             stats["mean_token_accuracy"] = accuracy, len(each)
         return total / count, stats
+
+
+@dataclass(frozen=True, eq=False)
+class DivergenceSpec(TermSpec):
+    divergence: Divergence
+    is_used: bool
+
+    TITLE = "Cross-entropy"
+    REFUSALS = {
+        "With only `ce_weight`, the student's samples have no loss. Set `lmbda=0` or a `distill_weight`.": (
+            lambda spec, plan: (
+                plan.has_teacher
+                and plan.options.lmbda > 0
+                and not (spec.is_used or plan.args.hidden_weight or plan.rewards or plan.args.terms)
+            )
+        )
+    }
+
+    @classmethod
+    def read(cls, plan: Plan) -> Iterator[Self]:
+        divergence = plan.args.divergence_spec()
+        if not divergence.formula.in_kernel:  # A user's own is tried now, and not at the first step.
+            uniform = Projection(torch.zeros(2, 4))
+            single_pass_loss(uniform, uniform, divergence)
+        yield cls(divergence, bool(plan.args.distill_weight))
+
+    @property
+    def needs(self) -> Mapping[str, str]:
+        return {LOGITS: "`distill_weight`"} if self.is_used else {}
+
+    def build(self, plan: Plan, loaded: Loaded) -> DivergenceTerm:
+        return DivergenceTerm(self.divergence, logs_accuracy=plan.generation is None)  # As TRL's SFTTrainer does.

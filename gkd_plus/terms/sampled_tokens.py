@@ -1,15 +1,17 @@
 """The parts of the loss that read only the log-probabilities of the student's own tokens. They share one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from ..config.plan import Plan
+from ..config.specs import Loaded, TermSpec
+from ..generation.settings import FILTERS
 from ..losses.single_pass import weighted_log_probs
-from ..losses.targets import ByTeacher, Targets
-from ..losses.top_k import TopK
-from ..types import ADVANTAGES, LOGITS, SAMPLING_LOG_PROBS, Packed, Row, Scores, Stats, count_targets
+from ..types import ADVANTAGES, LOGITS, SAMPLING_LOG_PROBS, OverTargets, Packed, Row, Scores, Stats
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class _Known:
 
 
 @dataclass
-class SampledTokensTerm:
+class SampledTokensTerm(OverTargets):
     """`distill_weight` times an estimate of reverse KL, plus `policy_weight` times GRPO's clipped objective.
 
     Both weigh a token by how much likelier it has become since it was sampled. A row that lacks its
@@ -46,9 +48,6 @@ class SampledTokensTerm:
     def needs(self) -> frozenset[str]:
         return frozenset({LOGITS} if self.distill_weight else ())
 
-    def count(self, rows: Sequence[Row]) -> int:
-        return count_targets(rows)
-
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
         logits, known = student.projection, self._known(teacher, packed, student.projection.hidden.device)
         logits = replace(logits, squash=logits.squash.at_temperature(self.temperature))
@@ -70,7 +69,7 @@ class SampledTokensTerm:
             return packed.per_token(name, 0.0).to(device) if any(name in r.per_token for r in packed.rows) else None
 
         is_own = packed.per_row([row.source == "student" for row in packed.rows]).to(device).bool()
-        teachers = _teachers_log_probs(teacher.logits).to(device) if self.distill_weight else None
+        teachers = teacher.logits.targets_log_probs().to(device) if self.distill_weight and teacher.logits else None
         return _Known(is_own, per_token(SAMPLING_LOG_PROBS), teachers, per_token(ADVANTAGES))
 
     def _parts(self, known: _Known, rows: slice, log_probs: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -102,14 +101,46 @@ class SampledTokensTerm:
         ]
 
 
-def _teachers_log_probs(targets: Targets | None) -> Tensor:
-    if isinstance(targets, ByTeacher):
-        order = torch.cat([own for own, _ in targets.parts.values()])
-        return torch.cat([_teachers_log_probs(part).to(order.device) for _, part in targets.parts.values()])[
-            order.argsort()
-        ]
-    if not isinstance(targets, TopK) or targets.ids.shape[1] != 1:
-        raise ValueError(
-            "`sampled_token` needs a teacher that yields a `Projection`, or a `TopK` of each target alone."
-        )
-    return targets.log_probs[:, 0]
+class SampledTokensSpec(TermSpec):
+    TITLE = "`sampled_token`"
+    REFUSALS = {
+        "`sampled_token` estimates reverse KL. Set `divergence: reverse_kl`.": lambda spec, plan: (
+            plan.samples_tokens and plan.args.divergence_spec().kind != "reverse_kl"
+        ),
+        "`sampled_token` needs the student's own samples. Set `lmbda: 1` in GKDTrainer.": lambda spec, plan: (
+            plan.samples_tokens and plan.options.lmbda != 1
+        ),
+        "The estimate of `sampled_token` holds for samples from the student's own distribution. Set "
+        "`temperature: 1`.": lambda spec, plan: plan.samples_tokens and _setting(plan, "temperature") not in (0, 1),
+    }
+
+    @classmethod
+    def read(cls, plan: Plan) -> Iterator[Self]:
+        if plan.rewards or plan.samples_tokens or plan.options.num_iterations > 1:
+            yield cls()
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        if not (plan.rewards or plan.samples_tokens):
+            return
+        if not (plan.options.temperature and plan.options.own_generation_settings().get("do_sample", True)):
+            plan.compatibility.notes.append(
+                "Warning: the samples are greedy, so those of one prompt earn the same reward, and `sampled_token` is "
+                "not reverse KL. Set `temperature: 1`."
+            )
+        if any(_setting(plan, name) not in (None, off) for name, off in FILTERS.items()):
+            plan.compatibility.notes.append(
+                "`top_p`, `top_k`, `min_p` and `repetition_penalty` change the samples, but not the probabilities in "
+                "the loss. The gradient of `sampled_token` and of the policy term is then biased."
+            )
+
+    def build(self, plan: Plan, loaded: Loaded) -> SampledTokensTerm:
+        options = plan.options
+        high = options.epsilon if options.epsilon_high is None else options.epsilon_high
+        term = SampledTokensTerm(plan.compatibility.vocab, most_weight=options.distillation_is_clip)
+        term.clip, term.remembers = (1 - options.epsilon, 1 + high), options.num_iterations > 1
+        return term
+
+
+def _setting(plan: Plan, name: str) -> object:
+    return plan.options.own_generation_settings().get(name, getattr(plan.options, name))

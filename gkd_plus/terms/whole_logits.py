@@ -1,17 +1,17 @@
 """A subclass's own `generalized_jsd_loss`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..losses.functional import IGNORE
-from ..types import WHOLE_LOGITS, Packed, Row, Scores, Stats, count_targets
+from ..types import WHOLE_LOGITS, OverTargets, Packed, Scores, Stats
 
 
 @dataclass
-class WholeLogitsTerm:
+class WholeLogitsTerm(OverTargets):
     """Calls `function` as TRL does, with both models' `[rows, length, vocab]` logits. Both need the same padding."""
 
     function: Callable[..., Tensor]
@@ -19,9 +19,6 @@ class WholeLogitsTerm:
     weight: float = 1.0
 
     reads = needs = frozenset({WHOLE_LOGITS})
-
-    def count(self, rows: Sequence[Row]) -> int:
-        return count_targets(rows)
 
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
         ours, theirs = student.values[WHOLE_LOGITS], teacher.values[WHOLE_LOGITS]

@@ -10,20 +10,23 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .._compat import json_options
+from ..config.declaring import option
+from ..config.options import (
+    DivergenceOptions,
+    HiddenOptions,
+)
+from ..config.safe_config import SafeConfig
+from ..core.distributed import note, together
+from ..core.launch import refuse_data_parallel, student_is_sharded
 from ..data.prepare import Rows
-from ..distributed import together
+from ..models.loading.overwriting import refuse_to_overwrite_teacher
 from ..models.projections import PREFIX, attach_projections, join_optimizer
 from ..models.replica import inference
 from ..runs.publishing import Publishing
 from ..runs.record import loaded_teacher_settings
 from ..runs.stopping import Stopping
-from ..setup.launch import refuse_data_parallel, student_is_sharded
-from ..setup.option_checks import check_range, option
-from ..setup.options import DivergenceOptions, HiddenOptions, upgraded
-from ..setup.refusals import refuse_to_overwrite_teacher
-from ..setup.safe_config import SafeConfig
 from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms
+from ..wiring.refusals import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
 
 Adaptor = Callable[[Any, Any], Mapping[str, Any]]
 
@@ -32,26 +35,16 @@ Adaptor = Callable[[Any, Any], Mapping[str, Any]]
 class AdaptorConfig(HiddenOptions, DivergenceOptions, SafeConfig, TrainingArguments):
     """`TrainingArguments`, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = [*json_options(TrainingArguments), "hidden_layer_map", "attention_layer_map"]
-
     remove_unused_columns: bool = option(False, "Off by default, because an adaptor may read any column.")
-    task_weight: float = option(1.0, "Weight of the sum of the adaptor's `losses`.")
-    attention_weight: float = option(0.0, "Weight of the mean squared error between attention maps.")
+    task_weight: float = option(1.0, "Weight of the sum of the adaptor's `losses`.", 0)
+    attention_weight: float = option(0.0, "Weight of the mean squared error between attention maps.", 0)
     attention_layer_map: dict[str, int] | str | None = option(None, "`hidden_layer_map` for `attention`.")
-    saves_per_epoch: int | None = option(None, "Save this many checkpoints an epoch. It replaces `save_strategy`.")
-    save_every_epochs: int = option(1, "With `saves_per_epoch`: save only in every n-th epoch, and in the last.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_divergence()
-        self._check_hidden()
-        for name, low in (
-            ("task_weight", 0),
-            ("attention_weight", 0),
-            ("saves_per_epoch", 1),
-            ("save_every_epochs", 1),
-        ):
-            check_range(self, name, low)
+    saves_per_epoch: int | None = option(
+        None, "Save this many checkpoints an epoch. It replaces `save_strategy`.", 1, on_resume="ignore"
+    )
+    save_every_epochs: int = option(
+        1, "With `saves_per_epoch`: save only in every n-th epoch, and in the last.", 1, on_resume="ignore"
+    )
 
 
 @dataclass
@@ -117,8 +110,10 @@ class AdaptorTrainer(Publishing, Stopping, Trainer):
         checkpoint_callback: Callable[..., None] | None = None,
         **kwargs: Any,
     ) -> None:
-        args = upgraded(args, AdaptorConfig)
+        args = AdaptorConfig.of(args)
         refuse_data_parallel(args)
+        for message in unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER[1:] * (teacher_model is None)):
+            note(message)
         refuse_to_overwrite_teacher(args.output_dir, getattr(teacher_model, "name_or_path", ""))
         if student_is_sharded(args):
             raise ValueError("AdaptorTrainer does not support a sharded student. Launch it with DDP.")

@@ -9,21 +9,25 @@ from datasets import IterableDataset
 from peft import PeftConfig
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
-from .._compat import BareDistillationTrainer, json_options, shadowed
-from ..data.lengths import UNBOUNDED
+from ..config.declaring import check_range, option, refuse_first
+from ..config.options import (
+    AUTOMATIC,
+    MAX_LENGTH,
+    PADDING_FREE,
+    TokenOptions,
+)
+from ..config.safe_config import SafeConfig
+from ..config.sampling_options import GenerationOptions, with_trainers_own
+from ..config.teacher_entries import ModelSource, TeacherSource, read_entries
+from ..core._compat import BareDistillationTrainer, shadowed
+from ..core.distributed import gathered
+from ..data.encode.lengths import UNBOUNDED
 from ..data.prepare import Rows
-from ..distributed import gathered
-from ..setup.models import adapter_config, load_student
-from ..setup.option_checks import check_choice, check_range, option, refuse_first
-from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, GenerationOptions, TokenOptions, upgraded
-from ..setup.parts import Schedule, build_parts
-from ..setup.planning import make_plan
-from ..setup.refusals import refuse_for_vllm
-from ..setup.rollout_options import with_trainers_own
-from ..setup.safe_config import SafeConfig
-from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..step import Window
-from .bridge import Bridge
+from ..wiring.parts import Schedule
+from ..wiring.planning import make_plan
+from .bridge.training import Bridge
+from .student import adapter_config, load_student, refuse_for_vllm
 
 _RESHAPES_A_BATCH = ("num_return_sequences", "return_dict_in_generate")
 
@@ -32,41 +36,34 @@ _RESHAPES_A_BATCH = ("num_return_sequences", "return_dict_in_generate")
 class DistillationConfig(GenerationOptions, TokenOptions, SafeConfig, trl.DistillationConfig):
     """TRL's `DistillationConfig`, with the same defaults and meaning, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = list(
-        {*json_options(trl.DistillationConfig), *TokenOptions.DICT_FIELDS, *GenerationOptions.DICT_OPTIONS}
-    )
-
     beta: float = option(1.0, "For `jsd`: the teacher's weight in the mixture. 0 is forward KL and 1 reverse KL.")
     temperature: float = option(1.0, "Of sampling and of the loss, which it does not scale. 0 samples greedily.")
     lmbda: float = option(1.0, "The share of micro-batches that train on the student's own samples.")
     disable_dropout: bool = option(False, "Turn the student's dropout off.")
     max_length: int | None = option(None, MAX_LENGTH)
-    padding_free: bool = option(AUTOMATIC, PADDING_FREE)
+    padding_free: bool = option(AUTOMATIC, PADDING_FREE, on_resume="ignore")
     loss_on: str = option(
-        "all_turns", "Of the data set's own answers, if `lmbda` is below 1: `all_turns` or `last_turn`."
+        "all_turns",
+        "Of the data set's own answers, if `lmbda` is below 1: `all_turns` or `last_turn`.",
+        choices=("all_turns", "last_turn"),
     )
-    chat_template_path: str | None = option(None, "A `.jinja` file with another chat template for the student.")
-    dataset_num_proc: int | None = option(None, "Processes for tokenizing.")
+    chat_template_path: str | None = option(
+        None, "A `.jinja` file with another chat template for the student.", on_resume="ignore"
+    )
+    dataset_num_proc: int | None = option(None, "Processes for tokenizing.", on_resume="ignore")
     # These follow from `max_completion_length` and `temperature`.
     max_new_tokens: int = field(init=False, default=512)
     distill_temperature: float = field(init=False, default=1.0)
 
     dataset_text_field, eos_token = "text", None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.settle()
-
-    def settle(self) -> None:
-        """Works out the options that follow from TRL's, and checks them all."""
+    def _check(self) -> None:
+        """Also works out the options that follow from TRL's."""
         for name, least in {"max_completion_length": 1, "temperature": 0, "max_length": 2}.items():
             check_range(self, name, least)
         own = self.generation_kwargs if isinstance(self.generation_kwargs, dict) else {}
         length = own.get("max_tokens" if self.use_vllm else "max_new_tokens", self.max_completion_length)
         self.max_new_tokens, self.distill_temperature = length or UNBOUNDED, self.temperature or 1.0
-        self._check_token_options()
-        self._check_generation_options()
-        check_choice(self, "loss_on", ("all_turns", "last_turn"))
         refusals = {
             "`generation_kwargs` must be a mapping.": isinstance(self.generation_kwargs, str),
             "`generation_kwargs` cannot ask for several samples or other outputs. Use `num_generations`.": any(
@@ -107,15 +104,16 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
         if args is None:
             name = model.config.name_or_path if hasattr(model, "config") else str(model)
             args = DistillationConfig(f"{name.rpartition('/')[2]}-Distillation")
-        args = upgraded(args, DistillationConfig, strict=True)
-        args.settle()
+        args = DistillationConfig.of(args, strict=True)
         args = with_trainers_own(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
         if not args.shuffle_dataset:
             args.train_sampling_strategy = "sequential"
         elif isinstance(train_dataset, IterableDataset):
             train_dataset = train_dataset.shuffle(seed=args.seed)
-        plan = make_plan(args, model, teacher_model, processing_class, data=(train_dataset, eval_dataset))
-        refuse_for_vllm(args, plan.student.config, peft_config)
+        plan = make_plan(
+            args, model, read_entries(args, teacher_model), processing_class, data=(train_dataset, eval_dataset)
+        )
+        refuse_for_vllm(plan, peft_config)
         collator, *data = self._encode(plan, train_dataset, eval_dataset)
         student = load_student(plan, model, quantization_config)
         # TRL sets the student up. It is given no teacher, tools or vLLM, which are the step's business.
@@ -127,7 +125,7 @@ class DistillationTrainer(Bridge, BareDistillationTrainer):
             }
             super().__init__(student, None, args, *data, plan.processing_class, **parts)
         self.data_collator = collator
-        self._connect(build_parts(plan, self.model, self.accelerator))
+        self._connect(plan)
 
     def _schedule(self) -> Schedule:
         return replace(super()._schedule(), divergence_scale=self.args.distill_temperature**-2)

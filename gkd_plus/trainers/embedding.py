@@ -20,48 +20,47 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("Embedding models need sentence-transformers. Install gkd-plus's `embedding` extra.") from error
 
-from .._compat import json_options
+from ..config.declaring import option
+from ..config.options import (
+    DivergenceOptions,
+    TeacherNameOptions,
+    checked_columns,
+)
+from ..config.safe_config import SafeConfig
+from ..config.teacher_entries import read_entries
+from ..core.distributed import note, together, world_size
+from ..core.launch import refuse_data_parallel, student_is_sharded
 from ..data.pairs import PAIR_COLUMNS, note_long_texts, prepare_pairs
 from ..data.prepare import Rows, named_splits
-from ..distributed import together, world_size
+from ..models.loading.overwriting import refuse_to_overwrite_base, refuse_to_overwrite_teacher
+from ..models.loading.weights import loading_kwargs
 from ..runs.publishing import Export, Publishing
 from ..runs.record import loaded_teacher_settings
 from ..runs.stopping import Stopping
-from ..setup.launch import refuse_data_parallel, student_is_sharded
-from ..setup.option_checks import check_choice, check_range, option
-from ..setup.options import DivergenceOptions, TeacherNameOptions, checked_columns, upgraded
-from ..setup.refusals import refuse_to_overwrite_base, refuse_to_overwrite_teacher
-from ..setup.safe_config import SafeConfig
-from ..teachers.loading import loading_kwargs
 from ..terms.contrastive import DistilledContrastiveLoss
+from ..wiring.refusals import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
 
 
 @dataclass
 class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SafeConfig, SentenceTransformerTrainingArguments):
     """sentence-transformers' training arguments, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = [
-        *json_options(SentenceTransformerTrainingArguments),
-        *("teacher_model_init_kwargs", "model_init_kwargs", "dataset_columns"),
-    ]
-
-    ce_weight: float = option(1.0, "Weight of the contrastive cross-entropy.")
-    pooling: str | None = option(None, "`mean` or `cls`. Default: the model's own, or `mean` for a plain encoder.")
+    ce_weight: float = option(1.0, "Weight of the contrastive cross-entropy.", 0)
+    pooling: str | None = option(
+        None, "`mean` or `cls`. Default: the model's own, or `mean` for a plain encoder.", choices=(None, "mean", "cls")
+    )
     normalize: bool = option(True, "Unit-length embeddings and cosine similarity. False uses the dot product.")
-    similarity_scale: float = option(20.0, "Multiplies both models' similarities before the softmax.")
+    similarity_scale: float = option(20.0, "Multiplies both models' similarities before the softmax.", 1e-6)
     max_length: int | None = option(None, "The most tokens in a text. Default: each model's own limit.")
     dataset_columns: dict[str, str] | str | None = option(
-        None, "Your columns for `question`, `answer` and `negatives`."
+        None, "Your columns for `question`, `answer` and `negatives`.", on_resume="ignore"
     )
-    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to the student's `from_pretrained`.")
-    trust_remote_code: bool = option(False, "Allow models that bring their own code.")
+    model_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Passed to the student's `from_pretrained`.", on_resume="ignore"
+    )
+    trust_remote_code: bool = option(False, "Allow models that bring their own code.", on_resume="ignore")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_divergence()
-        check_range(self, "ce_weight", 0)
-        check_range(self, "similarity_scale", 1e-6)
-        check_choice(self, "pooling", (None, "mean", "cls"))
+    def _check(self) -> None:
         checked_columns(self.dataset_columns, PAIR_COLUMNS)
 
 
@@ -77,6 +76,16 @@ def _load(
     if args.max_length is not None:
         model.max_seq_length = min(args.max_length, model.max_seq_length or args.max_length)
     return model.to(args.device)
+
+
+def _only_teacher(args: EmbeddingConfig, given: str | Path | SentenceTransformer | None) -> tuple[Any, Any]:
+    """And what it is loaded with."""
+    if not args.teachers:
+        return args.teacher_model_name_or_path if given is None else given, args.teacher_model_init_kwargs
+    entry, *others = read_entries(args, given)
+    if others or set(args.teachers[0]) - {"model", "init_kwargs"}:
+        raise ValueError("EmbeddingTrainer takes one of `teachers`, with only a `model` and its `init_kwargs`.")
+    return entry.model, entry.init_kwargs
 
 
 def _name_of(model: SentenceTransformer | None) -> str:
@@ -136,9 +145,11 @@ class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
         evaluator: Callable | None = None,
         **kwargs: Any,
     ) -> None:
-        args = upgraded(args, EmbeddingConfig)
+        args = EmbeddingConfig.of(args)
         refuse_data_parallel(args)
-        teacher = args.teacher_model_name_or_path if teacher_model is None else teacher_model
+        teacher, teachers_kwargs = _only_teacher(args, teacher_model)
+        for message in unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER * (teacher is None)):
+            note(message)
         if student_is_sharded(args) or args.prompts:
             raise ValueError(
                 "EmbeddingTrainer supports neither a sharded student nor `prompts`. Use DDP, and put prompts in "
@@ -160,9 +171,7 @@ class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
         set_seed(args.seed)
         with together():
             model = _load(model, args.model_init_kwargs, args)
-            self.teacher_model = (
-                None if teacher is None else _load(teacher, args.teacher_model_init_kwargs, args).eval()
-            )
+            self.teacher_model = None if teacher is None else _load(teacher, teachers_kwargs, args).eval()
         _shape_student(model, args)
         if model.max_seq_length and isinstance(model.tokenizer, PreTrainedTokenizerBase):
             for split, pairs in named_splits(train_dataset, eval_dataset):

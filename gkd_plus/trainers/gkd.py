@@ -7,44 +7,44 @@ import trl
 from peft import PeftConfig
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
-from .._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, json_options, shadowed
+from ..config.declaring import option
+from ..config.foreign_options import gold_hint
+from ..config.options import (
+    AUTOMATIC,
+    MAX_LENGTH,
+    PADDING_FREE,
+    TokenOptions,
+)
+from ..config.safe_config import UNSET, SafeConfig
+from ..config.sampling_options import GenerationOptions, VllmOptions, with_trainers_own
+from ..config.teacher_entries import ModelSource, TeacherSource, read_entries
+from ..core._compat import TrlGKDConfig, TrlGKDTrainer, around_trl_init, shadowed
 from ..data.prepare import Rows
-from ..hints import gold_hint
-from ..setup.models import adapter_config, load_student
-from ..setup.option_checks import check_choice, option, refuse_unless_default
-from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, GenerationOptions, TokenOptions, VllmOptions, upgraded
-from ..setup.parts import Schedule, build_parts
-from ..setup.planning import make_plan
-from ..setup.refusals import refuse_for_vllm
-from ..setup.rollout_options import with_trainers_own
-from ..setup.safe_config import UNSET, SafeConfig
-from ..setup.teacher_plan import ModelSource, TeacherSource
 from ..types import WHOLE_LOGITS
-from .bridge import Bridge
+from ..wiring.parts import Schedule
+from ..wiring.planning import make_plan
+from .bridge.training import Bridge
+from .student import adapter_config, load_student, refuse_for_vllm
 
 
 @dataclass
 class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, SafeConfig, TrlGKDConfig):
     """TRL's `GKDConfig`, with the same meaning and no default length, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = list({*json_options(TrlGKDConfig), *TokenOptions.DICT_FIELDS, *GenerationOptions.DICT_OPTIONS})
-
     FIRST_LENGTHS = {"max_length": 1024}
 
-    max_length: int | None = option(UNSET, MAX_LENGTH)
-    padding_free: bool = option(AUTOMATIC, PADDING_FREE)
-    loss_on: str = option("all_turns", "`all_turns`, or `last_turn`, which is what TRL does.")
+    max_length: int | None = option(UNSET, MAX_LENGTH, 2)
+    padding_free: bool = option(AUTOMATIC, PADDING_FREE, on_resume="ignore")
+    loss_on: str = option(
+        "all_turns", "`all_turns`, or `last_turn`, which is what TRL does.", choices=("all_turns", "last_turn")
+    )
 
     def __new__(cls, *args: object, **options: object) -> "GKDConfig":
         if hint := gold_hint(options.keys() - {each.name for each in fields(cls)}):
             raise TypeError(hint)
         return super().__new__(cls)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_token_options()
-        self._check_generation_options()
-        check_choice(self, "loss_on", ("all_turns", "last_turn"))
+    def _check(self) -> None:
         if self.packing:
             raise ValueError(
                 "`packing` would join the prompts that GKD samples from. Use `padding_free`, or SFTTrainer."
@@ -57,8 +57,6 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
     `model` and `teacher_model` are names, paths or loaded models. Give the teacher by name to have it sharded as it
     loads. A custom `data_collator` gets the rows as they are, and must return `input_ids` and `labels`.
     """
-
-    needs_teacher = True
 
     def __init__(
         self,
@@ -80,13 +78,13 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         tools: list[Callable] | None = None,
         environment_factory: Callable | dict[str, Callable] | None = None,
     ) -> None:
-        args = upgraded(args, GKDConfig, strict=True)
+        args = GKDConfig.of(args, strict=True)
         args = with_trainers_own(args, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
         args.remove_unused_columns = False
         args.dataset_kwargs = (args.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
         data = (train_dataset, eval_dataset) if data_collator is None else ()
-        plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=self.needs_teacher, data=data)
-        if plan.student.eyes and (
+        plan = make_plan(args, model, read_entries(args, teacher_model), processing_class, data=data)
+        if plan.student.image_inputs and (
             self._overridden("generate_on_policy_outputs") or self._overridden("generalized_jsd_loss")
         ):
             raise ValueError(
@@ -95,11 +93,12 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
         plan.formatting_func = formatting_func
         if self._overridden("generalized_jsd_loss"):
             plan.require(WHOLE_LOGITS, "Your `generalized_jsd_loss`")
-            refuse_unless_default(args, "the built-in divergence", "distillation_mode")
-        refuse_for_vllm(
-            args, plan.student.config, peft_config, self._overridden("generate_on_policy_outputs") is not None
-        )
-        if (plan.toolbox or args.align_tokenizers) and (data_collator or formatting_func):
+            if args.distillation_mode:
+                raise ValueError("`distillation_mode` has no effect without the built-in divergence. Leave it out.")
+        if args.use_vllm and self._overridden("generate_on_policy_outputs"):
+            raise ValueError("vLLM does not call your `generate_on_policy_outputs`. Drop the override, or `use_vllm`.")
+        refuse_for_vllm(plan, peft_config)
+        if (plan.toolbox or any(each.align_tokenizers for each in plan.entries)) and (data_collator or formatting_func):
             raise ValueError(
                 "Tools and `align_tokenizers` need the turns, which a `data_collator` or `formatting_func` hides."
             )
@@ -128,7 +127,7 @@ class GKDTrainer(Bridge, TrlGKDTrainer):
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
                 peft_config=adapter_config(plan, model, peft_config),
             )
-        self._connect(build_parts(plan, self.model, self.accelerator, args.router_aux_loss_coef or 0.0))
+        self._connect(plan, args.router_aux_loss_coef or 0.0)
 
     def _overridden(self, name: str) -> Callable | None:
         """A subclass's own version of one of TRL's static methods."""

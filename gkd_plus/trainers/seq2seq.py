@@ -11,21 +11,23 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, Seq2SeqTrainer
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 
-from .._compat import json_options, shadowed
-from ..data.batches import Tensors
-from ..data.padding import pad
+from ..config.declaring import option
+from ..config.options import (
+    TokenOptions,
+)
+from ..config.safe_config import UNSET, SafeConfig
+from ..config.sampling_options import GenerationOptions
+from ..config.teacher_entries import ModelSource, TeacherSource, read_entries
+from ..core._compat import shadowed
+from ..core.distributed import is_sharded, reshard
+from ..data.batching.batches import Tensors
+from ..data.batching.padding import pad
 from ..data.prepare import Rows
-from ..distributed import is_sharded, reshard
 from ..generation.decoding import cache_for_generate
 from ..losses.functional import IGNORE
-from ..setup.models import adapter_config, load_student
-from ..setup.option_checks import check_range, option
-from ..setup.options import GenerationOptions, TokenOptions, upgraded
-from ..setup.parts import build_parts
-from ..setup.planning import make_plan
-from ..setup.safe_config import UNSET, SafeConfig
-from ..setup.teacher_plan import ModelSource, TeacherSource
-from .bridge import Bridge
+from ..wiring.planning import make_plan
+from .bridge.training import Bridge
+from .student import adapter_config, load_student
 
 _Ids = np.ndarray | Tensor | list["_Ids"] | None
 
@@ -34,28 +36,16 @@ _Ids = np.ndarray | Tensor | list["_Ids"] | None
 class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, SafeConfig, Seq2SeqTrainingArguments):
     """`Seq2SeqTrainingArguments`, plus the options in `docs/options.md`."""
 
-    _VALID_DICT_FIELDS = [
-        *json_options(Seq2SeqTrainingArguments),
-        *TokenOptions.DICT_FIELDS,
-        *GenerationOptions.DICT_OPTIONS,
-        "model_init_kwargs",
-        "encoder_hidden_layer_map",
-    ]
-
     FIRST_LENGTHS = {"max_prompt_length": 512, "max_target_length": 256}
 
     max_prompt_length: int | None = option(UNSET, "Cut a source to so many tokens. Default: nothing is cut.")
-    max_target_length: int | None = option(UNSET, "Cut a target of the data set likewise.")
+    max_target_length: int | None = option(UNSET, "Cut a target of the data set likewise.", 1)
     encoder_hidden_layer_map: dict[str, int] | str | None = option(None, "`hidden_layer_map` for the encoder.")
-    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to the student's `from_pretrained`.")
-    trust_remote_code: bool = option(False, "Allow models that bring their own code.")
-    dataset_num_proc: int | None = option(None, "Processes for tokenizing.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_token_options()
-        self._check_generation_options()
-        check_range(self, "max_target_length", 1)
+    model_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Passed to the student's `from_pretrained`.", on_resume="ignore"
+    )
+    trust_remote_code: bool = option(False, "Allow models that bring their own code.", on_resume="ignore")
+    dataset_num_proc: int | None = option(None, "Processes for tokenizing.", on_resume="ignore")
 
 
 class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
@@ -77,13 +67,13 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         peft_config: PeftConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        args = upgraded(args, Seq2SeqGKDConfig)
+        args = Seq2SeqGKDConfig.of(args)
         if kwargs.get("compute_loss_func") or kwargs.get("model_init"):
             raise ValueError(
                 "`compute_loss_func` and `model_init` are not supported. Use the loss weights and `model`."
             )
         tokenizer = getattr(data_collator, "tokenizer", None) if processing_class is None else processing_class
-        plan = make_plan(args, model, teacher_model, tokenizer, seq2seq=True)
+        plan = make_plan(args, model, read_entries(args, teacher_model), tokenizer, seq2seq=True)
         if data_collator is None:
             data_collator, train_dataset, eval_dataset = self._encode(plan, train_dataset, eval_dataset)
         student = load_student(plan, model)
@@ -91,7 +81,7 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         if peft_config is not None:  # ZeRO-3 needs the adapter in the base model's dtype.
             student = get_peft_model(student, peft_config, autocast_adapter_dtype=not is_sharded(student))
         super().__init__(student, args, data_collator, train_dataset, eval_dataset, plan.processing_class, **kwargs)
-        self._connect(build_parts(plan, self.model, self.accelerator))
+        self._connect(plan)
 
     def _plain_outputs(self, model: nn.Module, inputs: Tensors) -> ModelOutput:
         shifted = self.model.prepare_decoder_input_ids_from_labels(labels=self._labels(inputs))
@@ -108,7 +98,7 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         batch = self._prepare_inputs(batches.padded(self._rows(inputs)))
         if not self.args.predict_with_generate:
             return super()._predictions(model, batch)
-        sampler = (self._evaluation or self._start_evaluation([inputs])).sampler
+        sampler = (self._evaluating or self._start_evaluation([inputs]))[0]
         assert sampler is not None
         student = sampler.frozen.model
         options = {key: value for key, value in getattr(self, "_gen_kwargs", {}).items() if value is not None}

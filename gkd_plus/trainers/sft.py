@@ -10,37 +10,36 @@ import trl
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from .._compat import around_trl_init, json_options, shadowed
+from ..config.declaring import option
+from ..config.options import (
+    AUTOMATIC,
+    MAX_LENGTH,
+    PADDING_FREE,
+    TokenOptions,
+)
+from ..config.plan import Plan
+from ..config.safe_config import UNSET, SafeConfig
+from ..config.teacher_entries import ModelSource, TeacherSource, read_entries
+from ..core._compat import around_trl_init, shadowed
+from ..core.distributed import note
 from ..data.prepare import Rows, check_vocabulary, named_splits
-from ..setup.models import adapter_config, export_of, load_student, ready_student
-from ..setup.option_checks import option, refuse_unless_default
-from ..setup.options import AUTOMATIC, MAX_LENGTH, PADDING_FREE, TokenOptions, upgraded
-from ..setup.parts import build_parts
-from ..setup.plan import Plan
-from ..setup.planning import make_plan
-from ..setup.refusals import refuse_to_overwrite_base
-from ..setup.safe_config import UNSET, SafeConfig
-from ..setup.sft_data import is_left_to_trl, sft_rows, sft_splits
-from ..setup.teacher_plan import ModelSource, TeacherSource, listed_teachers
-from ..setup.teacher_refusals import refuse_by_options
-from ..setup.vision_options import VisionOptions
-from .bridge import Bridge
+from ..models.loading.overwriting import refuse_to_overwrite_base
+from ..wiring.planning import make_plan
+from ..wiring.refusals import OF_A_CONFIG, WITHOUT_A_STEP, WITHOUT_A_TEACHER, Need, unused_options
+from .bridge.training import Bridge
+from .sft_rows import is_left_to_trl, sft_rows, sft_splits
+from .student import adapter_config, export_of, load_student, ready_student
 
 
 @dataclass
 class SFTConfig(TokenOptions, SafeConfig, trl.SFTConfig):
     """TRL's `SFTConfig`, plus the options in `docs/options.md`. The weights apply only with a teacher."""
 
-    _VALID_DICT_FIELDS = json_options(trl.SFTConfig) + TokenOptions.DICT_FIELDS
     FIRST_LENGTHS = {"max_length": 1024}
 
     max_length: int | None = option(UNSET, f"{MAX_LENGTH} With `packing` it is a block's length.")
-    padding_free: bool = option(AUTOMATIC, PADDING_FREE)
+    padding_free: bool = option(AUTOMATIC, PADDING_FREE, on_resume="ignore")
     ce_weight: float = option(1.0, "Weight of cross-entropy.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_token_options()
 
 
 def _refuse_another_loss(args: SFTConfig, has_own_function: object) -> None:
@@ -48,10 +47,9 @@ def _refuse_another_loss(args: SFTConfig, has_own_function: object) -> None:
         raise ValueError("With a teacher the loss is set by its weights. Drop `loss_type` and `compute_loss_func`.")
 
 
-def _refuse_options_of_a_step(args: SFTConfig) -> None:
-    refuse_by_options(args, [], seq2seq=False)
-    names = *VisionOptions.__annotations__, "micro_batch_tokens"
-    refuse_unless_default(args, "a teacher, or a file of rows with images", *names)
+def _name_unused(args: SFTConfig, needs: list[Need]) -> None:
+    for message in unused_options(args, needs):
+        note(message)
 
 
 def _ready_for_images(args: SFTConfig, has_own_loss: object) -> None:
@@ -80,25 +78,28 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
         teacher_model: TeacherSource | None = None,
         **trl_kwargs: Any,
     ) -> None:
-        args, data = upgraded(args, SFTConfig), [train_dataset, eval_dataset]
+        args, data = SFTConfig.of(args), [train_dataset, eval_dataset]
         trl_kwargs |= dict(zip(list(signature(trl.SFTTrainer).parameters)[6:], trl_args, strict=False))
-        has_teacher, left_to_trl = bool(listed_teachers(args, teacher_model)), is_left_to_trl(args, train_dataset)
-        if has_teacher:
+        entries = read_entries(args, teacher_model)
+        if entries:
             _refuse_another_loss(args, trl_kwargs.get("compute_loss_func"))
-        elif left_to_trl:
-            _refuse_options_of_a_step(args)
+        elif is_left_to_trl(args, train_dataset):
+            _name_unused(args, OF_A_CONFIG + WITHOUT_A_TEACHER + WITHOUT_A_STEP)
             super().__init__(model, args, data_collator, *data, processing_class, **trl_kwargs)
             if isinstance(self.model, PeftModel):
                 refuse_to_overwrite_base(args.output_dir, self.model.config.name_or_path)
             return
         ours = data if data_collator is None else ()
-        plan = self._plan = make_plan(args, model, teacher_model, processing_class, needs_teacher=False, data=ours)
-        plan.formatting_func, has_step = trl_kwargs.get("formatting_func"), has_teacher or bool(plan.student.eyes)
-        if plan.student.eyes is not None:
+        plan = self._plan = make_plan(args, model, entries, processing_class, data=ours)
+        plan.formatting_func, has_step = (
+            trl_kwargs.get("formatting_func"),
+            bool(entries or plan.student.image_inputs),
+        )
+        if plan.student.image_inputs is not None:
             _ready_for_images(args, trl_kwargs.get("compute_loss_func"))
             data_collator, *data = self._encode(plan, *data)
         elif not has_step:
-            _refuse_options_of_a_step(args)
+            _name_unused(args, WITHOUT_A_STEP)
         self._given_rows = train_dataset, eval_dataset
         student = load_student(plan, model, trl_kwargs.pop("quantization_config", None))
         trl_kwargs["peft_config"] = adapter_config(plan, student, trl_kwargs.get("peft_config"))
@@ -117,10 +118,12 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
 
     def _connect_step(self, plan: Plan) -> None:
         compatibility = plan.compatibility
-        for name, dataset in named_splits(self.train_dataset, self.eval_dataset) if not plan.student.eyes else ():
+        for name, dataset in (
+            named_splits(self.train_dataset, self.eval_dataset) if not plan.student.image_inputs else ()
+        ):
             check_vocabulary(dataset, name, plan.student.tokenizer, compatibility.vocab, compatibility.student_only)
         router_weight = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
-        self._connect(build_parts(plan, self.model, self.accelerator, router_weight, logs_accuracy=True))
+        self._connect(plan, router_weight)
 
     def _prepare_dataset(
         self,
@@ -137,7 +140,7 @@ class SFTTrainer(Bridge, trl.SFTTrainer):
 
     def _encode_again(self, train: Rows, held_out: Rows) -> None:
         assert self._plan is not None
-        if self._plan.student.eyes is not None:
+        if self._plan.student.image_inputs is not None:
             return super()._encode_again(train, held_out)
         if not self._skip_prepare_dataset:
             self.train_dataset, self.eval_dataset = sft_splits(self._plan, train, held_out)

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from gkd_plus.alignment.aligner import Aligner
 from gkd_plus.losses import rows, single_pass
 from gkd_plus.losses.divergences import DIVERGENCES, Divergence
-from gkd_plus.losses.pooled import Pooling
-from gkd_plus.losses.single_pass import Pooled, Projection, single_pass_loss
+from gkd_plus.losses.pooled import Pooled, Pooling
+from gkd_plus.losses.single_pass import Projection, single_pass_loss
 from tests import reference, tiny
 from tests.alignment.test_translation import VOICES, voice
 

@@ -144,7 +144,7 @@ def test_inspect_shows_both_tokenizations(zoo, tmp_path, capsys):
         ({"align_tokenizers": False}, "different tokenizers.*`align_tokenizers: true`"),
         ({"hidden_weight": 1.0}, "`hidden_weight` needs"),
         ({"teacher_cache_dir": "cache"}, "cannot read a teacher cache"),
-        ({"teacher": None, "teacher_model_kind": "live"}, "applies to another model"),
+        ({"teacher": None, "teacher_model_kind": "live"}, "`align_tokenizers` has no effect without another model"),
         ({"teacher": "t5"}, "needs a causal teacher"),
         ({"data": [{"input_ids": [5, 6, 7]}]}, "row 0.*token ids"),
         ({"trainer": {"formatting_func": str}}, "`formatting_func` hides"),

@@ -6,10 +6,11 @@ from itertools import permutations
 import pytest
 
 from gkd_plus import GKDConfig
-from gkd_plus.data.collator import RowCollator
-from gkd_plus.data.episodes import between_turns, end_of_a_call
-from gkd_plus.setup.encoders import encoder_of, row_aligner
-from gkd_plus.setup.planning import make_plan
+from gkd_plus.config.encoders import encoder_of
+from gkd_plus.config.teacher_entries import read_entries
+from gkd_plus.data.batching.collator import RowCollator
+from gkd_plus.data.encode.episodes import between_turns, end_of_a_call
+from gkd_plus.wiring.planning import make_plan
 from tests import tiny
 from tests.data.test_formats import encode, supervised
 from tests.data.test_masks import TEMPLATES, with_template
@@ -24,16 +25,16 @@ def test_reasoning_lies_in_one_block_and_the_answer_outside_it(tmp_path, ours, t
         tokenizer.save_pretrained(tmp_path / name)
         tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path / name)
     args = GKDConfig(str(tmp_path / "out"), **tiny.QUIET, lmbda=1.0, align_tokenizers=True)
-    plan = make_plan(args, str(tmp_path / ours), str(tmp_path / theirs))
+    plan = make_plan(args, str(tmp_path / ours), read_entries(args, tmp_path / theirs))
     rows = [{"question": "cat"}, {"question": "cat", "answer": "dog"}]
     row, answered = RowCollator(encoder_of(plan, training=False), plan.batches).rows(rows)
-    student, teacher = plan.student.tokenizer, plan.teachers[0].info.tokenizer
+    student, teacher = plan.student.tokenizer, plan.sources[0].info.tokenizer
     is_open = student.decode(row.prompt).rstrip().endswith("<think>")
-    read = teacher.decode(row_aligner(plan, plan.teachers[0])(answered).row.input_ids).partition("cat")[2]
+    read = teacher.decode(plan.teacher.rows(plan)(answered).row.input_ids).partition("cat")[2]
     assert re.findall("</?think>|dog", read) in (["dog"], ["<think>", "</think>", "dog"]), read
     for text in ["river\n</think>\n\ndog"] if is_open else ["<think>\nriver\n</think>\n\ndog", "dog"]:
         sampled = row.completed([*student.encode(text), student.eos_token_id], "student")
-        read = teacher.decode(row_aligner(plan, plan.teachers[0])(sampled).row.input_ids).partition("cat")[2]
+        read = teacher.decode(plan.teacher.rows(plan)(sampled).row.input_ids).partition("cat")[2]
         found = re.findall("</?think>|river|dog", read)
         expected = (
             [["<think>", "river", "</think>", "dog"]] if "river" in text else [["dog"], ["<think>", "</think>", "dog"]]

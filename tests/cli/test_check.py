@@ -9,8 +9,8 @@ from gkd_plus.generation.fixed_batch import FixedBatch
 from gkd_plus.layouts import flat
 from gkd_plus.losses import rows
 from gkd_plus.models import replica
-from gkd_plus.models.row_attention import RowByRow
-from gkd_plus.teachers import loading
+from gkd_plus.models.fast.row_attention import RowByRow
+from gkd_plus.models.loading import weights as loading
 from tests.cuda_path import Graph, cuda_path
 from tests.ranks.launch import accelerate, assert_succeeded, needs_deepspeed
 

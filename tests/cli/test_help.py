@@ -1,10 +1,13 @@
+import json
 import re
 
 import pytest
 
-from gkd_plus.cli.help import declared_options
+import gkd_plus
+from gkd_plus.cli.help import OPTIONS
 from gkd_plus.cli.main import run
-from gkd_plus.cli.recipe import JOBS
+from gkd_plus.cli.recipes.recipe import JOBS
+from gkd_plus.config.declaring import declared
 from tests.ranks.launch import ROOT, python
 
 WITHOUT_TORCH = """
@@ -41,5 +44,6 @@ def test_the_quick_answers_agree_with_the_parser(job, capsys):
     with pytest.raises(SystemExit):
         run([job, "--help-all"])
     real = set(re.findall(r"^  --(?!no_)(\w+)", capsys.readouterr().out, re.M)) - {"config"}
-    assert 15 < len(shown) <= 32 and not shown - real
-    assert not real - declared_options(job)
+    ours = {name for name, _ in declared(getattr(gkd_plus, f"{JOBS[job][0]}Config"))} & real
+    assert len(ours) > 10 and ours <= shown <= real
+    assert not real - set(json.loads(OPTIONS.read_text())[job]["names"].split())

@@ -4,7 +4,7 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 
 from gkd_plus import GKDConfig, ModelConfig, TrlParser
-from gkd_plus.cli.recipe import parse_recipe
+from gkd_plus.cli.recipes.recipe import parse_recipe
 from tests.ranks.launch import ROOT
 
 

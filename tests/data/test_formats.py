@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from gkd_plus import AlignmentCollator
-from gkd_plus.data.causal_encoding import CausalEncoder
+from gkd_plus.data.encode.causal import CausalEncoder
 from gkd_plus.data.formats import MAX_ROW_SIZE, MAX_TURNS
 from gkd_plus.data.prepare import prepare_dataset
 from gkd_plus.data.sources import load_source

@@ -11,10 +11,10 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gkd_plus.data.causal_encoding import CausalEncoder
-from gkd_plus.data.chat import Chat
-from gkd_plus.data.dialect import dialect_of
-from gkd_plus.data.lengths import Budget
+from gkd_plus.data.encode.causal import CausalEncoder
+from gkd_plus.data.encode.chat import Chat
+from gkd_plus.data.encode.dialect import dialect_of
+from gkd_plus.data.encode.lengths import Budget
 from gkd_plus.data.prepare import prepare_dataset
 from tests import tiny
 from tests.data.test_formats import SYSTEM, TOKENIZER, encode, supervised
@@ -168,5 +168,5 @@ def test_a_long_conversation_gets_the_same_masks_from_a_bounded_number_of_turns(
     row = {"messages": chat(*(text for pair in tiny.pairs(24) for text in pair))}
     quick = encode(row, tokenizer)
     assert sum(rendered) < 12 * 48
-    monkeypatch.setattr("gkd_plus.data.chat._FEW_ANSWERS", 100)
+    monkeypatch.setattr("gkd_plus.data.encode.chat._FEW_ANSWERS", 100)
     assert quick.labels == encode(row, tokenizer).labels

@@ -8,10 +8,10 @@ from datasets import Dataset
 
 from gkd_plus import SFTConfig, SFTTrainer
 from gkd_plus.cli.main import run
-from gkd_plus.data.causal_encoding import CausalEncoder
-from gkd_plus.data.lengths import Budget
+from gkd_plus.data.encode.causal import CausalEncoder
+from gkd_plus.data.encode.lengths import Budget
+from gkd_plus.data.encode.seq2seq import Seq2SeqEncoder
 from gkd_plus.data.prepare import prepare_dataset
-from gkd_plus.data.seq2seq_encoding import Seq2SeqEncoder
 from tests import tiny
 from tests.data.test_formats import TOKENIZER, encode, supervised, tokens
 from tests.data.test_masks import TAG, TEMPLATES, runs, with_template

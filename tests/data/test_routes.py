@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import DatasetMixtureConfig
 
-from gkd_plus.data.causal_encoding import CausalEncoder
-from gkd_plus.data.csv_rows import csv_rows
-from gkd_plus.data.encoding import Encoder
+from gkd_plus.data.encode.causal import CausalEncoder
+from gkd_plus.data.encode.encoder import Encoder
+from gkd_plus.data.encode.lengths import Budget
 from gkd_plus.data.formats import cells_of, read_example
-from gkd_plus.data.json_rows import json_rows
-from gkd_plus.data.lengths import Budget
 from gkd_plus.data.mixture import load_mixture
+from gkd_plus.data.parsing.csv_rows import csv_rows
+from gkd_plus.data.parsing.json_rows import json_rows
 from gkd_plus.data.prepare import prepare_dataset, rows_at_once
 from gkd_plus.data.sources import has_splits, load_source
 from tests.data.test_formats import TOKENIZER
@@ -177,7 +177,7 @@ def test_a_null_in_a_files_tool_call_is_kept(tmp_path):
 
 
 def test_batches_are_bounded_by_bytes_and_not_by_rows(monkeypatch):
-    monkeypatch.setattr("gkd_plus.data.encoding._TOKENIZED_AT_ONCE", 5000)
+    monkeypatch.setattr("gkd_plus.data.encode.encoder._TOKENIZED_AT_ONCE", 5000)
     monkeypatch.setattr("gkd_plus.data.prepare._BATCH_BYTES", 20_000)
     data, sizes = Dataset.from_list([{"text": "a cat"}] * 300 + [{"text": "a dog " * 500}] * 212), []
     tokenize = Encoder.tokenize

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gkd_plus.cli.main import run
-from gkd_plus.cli.recipe import parse_recipe
+from gkd_plus.cli.recipes.recipe import parse_recipe
 from gkd_plus.data.formats import read_example
 from gkd_plus.data.held_out import chosen, key_of, prompt_key
 from gkd_plus.report.results import read_run

@@ -132,7 +132,6 @@ def test_a_key_goes_only_to_the_server_that_it_is_for(zoo, tmp_path, monkeypatch
             zoo, tmp_path, teacher=names, data=[ROWS[0] | {"teacher_id": "a"}], teacher_model_server_url=urls
         )
     headers = [
-        each.server.scorer.client._http.headers.get("Authorization")
-        for each in trainer.distillation_parts.plan.teachers
+        each.server.scorer.client._http.headers.get("Authorization") for each in trainer.distillation_parts.plan.sources
     ]
     assert headers == [None, "Bearer for-b"]

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import gkd_plus
-from gkd_plus._compat import TrlGKDConfig
+from gkd_plus.core._compat import TrlGKDConfig
 from tests import tiny
 from tests.defaults.trainers import NAMES, build
 from tests.tiny import logged

@@ -3,8 +3,8 @@ import json
 import pytest
 from datasets import Dataset
 
-from gkd_plus.evaluation.metrics import OwnMetric, Sample
-from gkd_plus.evaluation.text import token_f1
+from gkd_plus.metrics.functions import OwnMetric, Sample
+from gkd_plus.metrics.text import token_f1
 from gkd_plus.report.stored import read_samples
 from tests import tiny
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gkd_plus.evaluation.text import COMPARISONS, answer_match, token_f1, valid_json
+from gkd_plus.metrics.text import COMPARISONS, answer_match, token_f1, valid_json
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from gkd_plus.generation.fixed_batch import FixedBatch
 from gkd_plus.generation.fixed_decoder import FixedShapeDecoder
 from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.student import StudentWriter
+from gkd_plus.layouts.choice import causal_layout
 from gkd_plus.layouts.padded import PaddedLayout
-from gkd_plus.models.row_attention import MODEL_TYPES
-from gkd_plus.setup.layouts import causal_layout
+from gkd_plus.models.fast.row_attention import MODEL_TYPES
 from gkd_plus.teachers.local import LocalTeacher
 from gkd_plus.types import Row
 from tests import tiny, watch
@@ -124,7 +124,9 @@ def test_one_long_sample_does_not_cost_a_whole_batch():
 @pytest.mark.parametrize("has_room", [True, False])
 @pytest.mark.parametrize("lora", [True, False])
 def test_graphs_are_kept_where_memory_allows_and_read_each_steps_weights(lora, has_room, monkeypatch):
-    monkeypatch.setattr("gkd_plus.device_memory.free_and_total", lambda device: (1 << 30 if has_room else 0, 1 << 30))
+    monkeypatch.setattr(
+        "gkd_plus.core.device_memory.free_and_total", lambda device: (1 << 30 if has_room else 0, 1 << 30)
+    )
     model = get_peft_model(tiny.model("qwen2", sliding_window=None), tiny.lora()) if lora else tiny.model()
     frozen = {name: weight.clone() for name, weight in model.named_parameters() if not weight.requires_grad}
     recorded, written, sampling = [], [], settings({"eos_token_id": None})
@@ -221,11 +223,14 @@ def test_it_serves_the_student_the_teacher_and_evaluation_unless_turned_off(zoo,
         return trainer.distillation_parts, (weights, trainer.evaluate(tiny.chats(3))["eval_sample_divergence"])
 
     parts, expected = run()
-    assert not parts.student_writer.decoder.is_on
+    assert not parts.loaded.writer.decoder.is_on
     with cuda_path():
         parts, found = run(fixed_shape_decoding=option)
     assert_close(found, expected, rtol=1e-4, atol=1e-5)
-    used = [each.decoder._is_checked and each.decoder.is_on for each in (parts.student_writer, parts.teachers[0])]
+    used = [
+        each.decoder._is_checked and each.decoder.is_on
+        for each in (parts.loaded.writer, parts.loaded.all_of(LocalTeacher)[0])
+    ]
     assert [*used, Graph.replays > 0] == [option is None] * 3
 
 

@@ -4,13 +4,13 @@ from peft import get_peft_model
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from gkd_plus.evaluation.text import answer_match, reference_scores, repetition
 from gkd_plus.generation import decoding
 from gkd_plus.generation.decoding import can_decode
 from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.settings import Sampling
+from gkd_plus.metrics.text import answer_match, reference_scores, repetition
+from gkd_plus.models.fast.row_attention import MODEL_TYPES, use_row_attention
 from gkd_plus.models.replica import replica
-from gkd_plus.models.row_attention import MODEL_TYPES, use_row_attention
 from gkd_plus.rollouts.sampled import choose_source
 from tests import tiny, watch
 

@@ -59,7 +59,7 @@ def test_a_server_gets_each_rows_own_room_and_only_the_students_weights(zoo, tmp
         rows = trainer.row_reader()(list(trainer.train_dataset))
         found = parts.sampled.student.completions(rows, parts.sampling, 0)
     context = parts.sampled.student.context
-    assert found == parts.student_writer.completions(rows, replace(parts.sampling, max_length=context), 0)
+    assert found == parts.loaded.writer.completions(rows, replace(parts.sampling, max_length=context), 0)
     assert len(set(map(len, found))) > 1 and set(sent[0]) == set(
         AutoModelForCausalLM.from_pretrained(zoo / "wide_teacher").state_dict()
     )

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from gkd_plus import AlignmentCollator
-from gkd_plus.data.grouping import group_by_length
+from gkd_plus.data.batching.grouping import group_by_length
 from gkd_plus.layouts.flat import SharedPrefixLayout
 from gkd_plus.layouts.padded import PaddedLayout
-from gkd_plus.models.row_attention import MODEL_TYPES, suits_row_attention, use_row_attention
+from gkd_plus.models.fast.row_attention import MODEL_TYPES, suits_row_attention, use_row_attention
 from gkd_plus.types import Row
 from tests import flash, reference, tiny
 

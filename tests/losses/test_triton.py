@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from gkd_plus import fused_divergence_loss
 from gkd_plus.losses.divergences import DIVERGENCES, Divergence
 from gkd_plus.losses.kernel_choice import checked_kernel
-from gkd_plus.losses.rows import RowLoss, Squash, torch_rows
+from gkd_plus.losses.rows import Logits, RowLoss, Squash, torch_rows
 from tests import reference
 
 kernel = pytest.importorskip("gkd_plus.losses.triton_rows")
@@ -33,11 +33,11 @@ def test_kernel_matches_fp64(divergence, heat, squash, ce):
     options = {"divergence": divergence, "beta": 0.3, "distill_temperature": heat}
     (3 * reference.loss(squash(leaf), squash(teacher.double()), labels, 0.7, ce, **options)).backward()
 
-    loss = RowLoss(Divergence(divergence, 0.3, temperature=heat), 0.7, squash, squash, 1.0)
+    loss = RowLoss(Divergence(divergence, 0.3, temperature=heat), 0.7, squash, 1.0)
     targets = (labels, torch.full((3,), ce, device=DEVICE)) if ce else (None, None)
-    expected = torch_rows(loss, student.clone(), teacher, *targets)
+    expected = torch_rows(loss, student.clone(), Logits(teacher, squash), *targets)
     expected[:, 0] = reference.divergences(squash(student), squash(teacher), **options)
-    assert_close(kernel.triton_rows(loss, student, teacher, *targets), expected, rtol=1e-4, atol=1e-5)
+    assert_close(kernel.triton_rows(loss, student, Logits(teacher, squash), *targets), expected, rtol=1e-4, atol=1e-5)
     assert_close(student, leaf.grad.float(), rtol=1e-3, atol=1e-6)
 
 
@@ -45,11 +45,14 @@ def test_kernel_matches_fp64(divergence, heat, squash, ce):
 def test_kernel_does_not_hide_nan(divergence):
     student, teacher = torch.randn(2, 2, 40, device=DEVICE)
     student[0, 3] = teacher[1, 5] = math.nan
-    assert kernel.triton_rows(RowLoss(Divergence(divergence)), student, teacher, None, None)[:, 0].isnan().all()
+    assert kernel.triton_rows(RowLoss(Divergence(divergence)), student, Logits(teacher), None, None)[:, 0].isnan().all()
 
 
 def test_first_use_check_accepts_the_kernel_and_refuses_a_wrong_one(monkeypatch):
-    check, arguments = checked_kernel.__wrapped__, (RowLoss(gradient_scale=256.0), DEVICE, torch.half, torch.half, True)
+    check, arguments = (
+        checked_kernel.__wrapped__,
+        (RowLoss(gradient_scale=256.0), DEVICE, torch.half, torch.half, True, Squash()),
+    )
     assert check(*arguments) is kernel.triton_rows
     monkeypatch.setattr(kernel, "triton_rows", lambda *args: torch_rows(*args) * 1.01)
     with pytest.warns(UserWarning, match="torch path"):

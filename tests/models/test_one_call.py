@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from gkd_plus import AlignmentCollator, GKDConfig, GKDTrainer
-from gkd_plus._compat import TrlGKDConfig, TrlGKDTrainer
+from gkd_plus.core._compat import TrlGKDConfig, TrlGKDTrainer
+from gkd_plus.layouts.choice import causal_layout
 from gkd_plus.layouts.padded import PaddedLayout
-from gkd_plus.models import varlen
-from gkd_plus.models.row_attention import MODEL_TYPES
-from gkd_plus.setup.layouts import causal_layout
+from gkd_plus.models.fast import varlen
+from gkd_plus.models.fast.row_attention import MODEL_TYPES
 from gkd_plus.types import Row
 from tests import tiny, watch
 from tests.cuda_path import cuda_path

@@ -4,7 +4,8 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from gkd_plus import shrink_model
-from gkd_plus.terms.hidden import hidden_terms
+from gkd_plus.losses.features import layer_pairs
+from gkd_plus.models.shrink import recorded_layers
 from tests import tiny
 
 STACKS = {
@@ -41,9 +42,7 @@ def test_student_has_the_chosen_layers_and_reloads(kind, tmp_path):
     student.save_pretrained(tmp_path)
     loaded = type(student).from_pretrained(tmp_path)
     assert_close(output(loaded), output(student))
-    assert {term.stack: term.pairs for term in hidden_terms(loaded, teacher.config, {}, 1.0, "mse", False)}[
-        "layers"
-    ] == [(0, 1), (1, 3)]
+    assert layer_pairs(2, 4, recorded_layers(loaded.config, "layers")) == [(0, 1), (1, 3)]
 
 
 def test_a_head_that_the_config_calls_tied_stays_apart(tmp_path):

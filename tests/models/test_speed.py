@@ -11,8 +11,8 @@ from peft import get_peft_model
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
-from gkd_plus.models import onednn
-from gkd_plus.models.lora import use_lean_lora
+from gkd_plus.models.fast import onednn
+from gkd_plus.models.fast.lora import use_lean_lora
 from tests import tiny
 
 IDS = torch.arange(5, 26).view(3, 7)

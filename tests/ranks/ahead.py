@@ -1,7 +1,7 @@
 """A sharded teacher that scores several micro-batches in one pass."""
 
 import gkd_plus
-from gkd_plus.distributed import world_size
+from gkd_plus.core.distributed import world_size
 from tests import tiny
 from tests.ranks.setting import outcome
 

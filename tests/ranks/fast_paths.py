@@ -4,10 +4,11 @@ from contextlib import nullcontext
 from unittest import TestCase
 from unittest.mock import patch
 
-from gkd_plus.distributed import gathered, rank, world_size
+from gkd_plus.core.distributed import gathered, rank, world_size
 from gkd_plus.generation.fixed_batch import FixedBatch
 from gkd_plus.losses.single_pass import GPU_BLOCK_BYTES
-from gkd_plus.models import varlen
+from gkd_plus.models.fast import varlen
+from gkd_plus.teachers.local import LocalTeacher
 from tests.cuda_path import Graph, cuda_path
 from tests.ranks.setting import outcome
 
@@ -23,9 +24,9 @@ def the_cuda_path_by_tokens(at):
         trainer = at.gkd(trainer=at.lora(), micro_batch_tokens=40, **options)
         result = outcome(trainer)
     parts = trainer.distillation_parts
-    assert all(varlen.attends_in_one_call(model) for model in (parts.student_writer.model, trainer.teacher_model))
-    assert Graph.replays and parts.student_writer.decoder.is_on and parts.student_writer._kept
-    assert not parts.teachers[0].decoder._is_checked  # Its weights are not gathered.
+    assert all(varlen.attends_in_one_call(model) for model in (parts.loaded.writer.model, trainer.teacher_model))
+    assert Graph.replays and parts.loaded.writer.decoder.is_on and parts.loaded.writer._kept
+    assert not parts.loaded.all_of(LocalTeacher)[0].decoder._is_checked  # Its weights are not gathered.
     return result
 
 
@@ -36,7 +37,7 @@ def auto_is_alike_on_all_ranks(at):
         return outcome(at.gkd(**options), evaluate=False)
     free = (GPU_BLOCK_BYTES + (2 << 20 if rank() else 1 << 30)) / 0.8
     trainer = at.gkd(micro_batch_tokens="auto", **options)
-    with patch("gkd_plus.setup.micro_batches.free_and_total", lambda device: (free, free)):
+    with patch("gkd_plus.wiring.micro_batches.free_and_total", lambda device: (free, free)):
         result = outcome(trainer, evaluate=False)
     (chosen,) = set(gathered([trainer.distillation_parts.by_tokens.limits]))
     assert 64 <= chosen.micro_batch <= 512, chosen
@@ -57,7 +58,7 @@ def a_fast_path_that_fails_on_one_rank_is_dropped_by_all(at):
         trainer = at.gkd(**options)
         with logs as said:
             result = outcome(trainer, evaluate=False)
-    writer = trainer.distillation_parts.student_writer
+    writer = trainer.distillation_parts.loaded.writer
     assert not (writer.decoder.is_on or varlen.attends_in_one_call(writer.model))
     # One each for the student's attention, the teacher's attention and the decoder.
     assert rank() or sum("failed its check (TypeError" in line for line in said.output) == 3

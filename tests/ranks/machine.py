@@ -12,7 +12,7 @@ if __name__ == "__main__":
     import pytest
 
     from gkd_plus.cli.main import run
-    from gkd_plus.distributed import gathered, local_rank, rank
+    from gkd_plus.core.distributed import gathered, local_rank, rank
 
     for name, student in (("full", full), ("lora", adapter)):
         job = [

@@ -7,7 +7,7 @@ import pytest
 from torch.testing import assert_close
 
 import gkd_plus
-from gkd_plus.distributed import rank, world_size
+from gkd_plus.core.distributed import rank, world_size
 from gkd_plus.generation.student import Snapshot
 from gkd_plus.rollouts.order import in_order, real_rows, with_rows
 from tests import agent, tiny

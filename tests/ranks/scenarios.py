@@ -19,7 +19,7 @@ from transformers import (
 
 import gkd_plus
 from gkd_plus.cli import main as cli
-from gkd_plus.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
+from gkd_plus.core.distributed import full_tensor, gathered, is_sharded, rank, reshard, world_size
 from gkd_plus.models.projections import PREFIX
 from tests import tiny, watch
 from tests.ranks.ahead import a_sharded_teacher_is_gathered_once_a_step

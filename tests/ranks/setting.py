@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
-from gkd_plus.distributed import rank, reshard, world_size
+from gkd_plus.core.distributed import rank, reshard, world_size
 from tests import tiny
 from tests.tiny import chats, logged, weights
 

@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig
 
-from gkd_plus._compat import saving_on_any_rank
-from gkd_plus.distributed import full_tensor, gathered, rank, reshard, together, world_size
-from gkd_plus.teachers import sharding
-from gkd_plus.teachers.loading import load_teacher
+from gkd_plus.core._compat import saving_on_any_rank
+from gkd_plus.core.distributed import full_tensor, gathered, rank, reshard, together, world_size
+from gkd_plus.models.loading import sharding
+from gkd_plus.models.loading.weights import load_teacher
 from tests import architectures
 from tests.ranks.setting import held_share
 
@@ -24,7 +24,7 @@ CONVERTED = [
 
 def compare(name, folder, whole, offload=False):
     sees = "ImageText" in name or None
-    info, accelerator = SimpleNamespace(config=AutoConfig.from_pretrained(folder), eyes=sees), SimpleNamespace()
+    info, accelerator = SimpleNamespace(config=AutoConfig.from_pretrained(folder), image_inputs=sees), SimpleNamespace()
     accelerator.device = torch.device("cpu")
     sharded = load_teacher(str(folder), info, {}, True, offload, accelerator)
     assert type(whole) in type(sharded).__mro__

@@ -6,7 +6,7 @@ import signal
 import pytest
 from torch.testing import assert_close
 
-from gkd_plus.distributed import rank, world_size
+from gkd_plus.core.distributed import rank, world_size
 from tests.defaults.test_stops import At, poison
 from tests.ranks.setting import Setting
 from tests.tiny import weights

@@ -77,7 +77,7 @@ def test_a_local_teachers_top_k_is_a_servers(zoo, tmp_path, tail):
         (SAMPLED | {"temperature": 0.9}, "`temperature: 1`"),
         (SAMPLED | {"loss_top_k": 4}, "`loss_top_k` has no effect"),
         (SAMPLED | {"align_tokenizers": True}, "whole vocabulary"),
-        ({"distillation_mode": "topk_logits", "distill_temperature": 2.0}, "cannot soften"),
+        ({"distillation_mode": "topk_logits", "distill_temperature": 2.0}, "cannot be softened"),
         ({"distillation_mode": "top"}, "Choose one of"),
         ({"distillation_is_clip": 3.0}, "has no effect"),
         ({"top_p": 0.5, "temperature": 0.0}, "`top_p` has no effect"),

@@ -8,9 +8,9 @@ from datasets import Dataset
 from trl.chat_template_utils import add_response_schema
 
 import gkd_plus
-from gkd_plus.evaluation.metrics import BuiltIn, OwnMetric, Sample, sample_of
-from gkd_plus.own_code import loaded
-from gkd_plus.rollouts.toolbox import called
+from gkd_plus.core.own_code import loaded
+from gkd_plus.generation.toolbox import called
+from gkd_plus.metrics.functions import BuiltIn, OwnMetric, Sample, sample_of
 from gkd_plus.types import Row
 from tests import tiny
 from tests.data.test_formats import encode

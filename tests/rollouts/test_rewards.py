@@ -114,9 +114,10 @@ def test_a_recipe_names_its_rewards(zoo, tmp_path, monkeypatch):
         ({"reward_funcs": near, "num_generations": 1}, "`num_generations` to 2 or more"),
         ({"reward_funcs": near, "reward_weights": [1, 2]}, "one number for each"),
         ({"num_generations": 3}, "whole groups"),
-        ({"lmbda": 0.5}, "would repeat the data set's answers"),
+        ({"lmbda": 0.0}, "would only repeat the data set's answers"),
         ({"policy_weight": 2.0}, "has no effect without `reward_funcs`"),
-        ({"distill_weight": 0.0}, "Set `lmbda=0` or a `distill_weight`"),
+        ({"distill_weight": 0.0}, "are all 0"),
+        ({"distill_weight": 0.0, "ce_weight": 1.0}, "Set `lmbda=0` or a `distill_weight`"),
     ],
 )
 def test_refusals(zoo, tmp_path, options, message):

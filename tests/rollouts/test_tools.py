@@ -27,7 +27,7 @@ def build(models, folder, rows=ROWS, turns=TURNS, teacher="teacher", parts=None,
     parts = {"tools": [add]} if parts is None else parts
     trainer = DistillationTrainer(str(models / "student"), str(models / teacher), args, rows, **parts)
     if turns:
-        trainer.distillation_parts.sampled.student = trainer.distillation_parts.student_writer = Script(turns)
+        trainer.distillation_parts.sampled.student = trainer.distillation_parts.loaded.writer = Script(turns)
     return trainer
 
 
@@ -90,7 +90,7 @@ def test_named_environments_rewards_and_evaluation_see_whole_episodes(models, tm
     trainer.train()
     assert seen == [[Counter, Counter, Idle, Idle]] and logged(trainer, "reward") == [1.5]
     assert trainer.evaluate()["eval_sample_steps"] == 1.5
-    row = trainer.distillation_parts.learning.reuse._kept[0][0]
+    row = trainer.distillation_step.rollout._kept[0][0]
     teachers = trainer.distillation_step.teacher.inner.prompt.seen(row)
     assert targets(teachers) == targets(row) and "tree from 5" in agent.tokenizer().decode(teachers.prompt)
     with pytest.raises(ValueError, match="row 0.*its `environment` is None"):
@@ -104,7 +104,8 @@ def test_a_teacher_of_another_family_reads_the_results_in_its_own_template(model
     trainer = build(models, tmp_path, ROWS[:1], teacher="other", align_tokenizers=True)
     aligner = trainer.distillation_step.teacher.rows
     text = aligner.prompt.encoder.tokenizer.decode(aligner(*rollout(trainer)).row.input_ids)
-    assert text.endswith(f"[INST] red [/INST] {TURNS['red'][0]}</s>[INST] 3 [/INST] the river</s>") and "Other." in text
+    its_call = '[{"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}]'
+    assert text.endswith(f"[INST] red [/INST] {its_call}</s>[INST] 3 [/INST] the river</s>") and "Other." in text
 
 
 def test_the_real_sampler_takes_part(models, tmp_path):

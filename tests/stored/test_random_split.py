@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from gkd_plus.cli.main import run
-from gkd_plus.cli.recipe import parse_recipe
+from gkd_plus.cli.recipes.recipe import parse_recipe
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,8 @@ from datasets import Dataset
 from torch.testing import assert_close
 
 from gkd_plus.cli.main import run
-from gkd_plus.teachers import cache_format, cache_writer
+from gkd_plus.teachers.cache import format as cache_format
+from gkd_plus.teachers.cache import writer as cache_writer
 from tests import tiny
 from tests.tiny import gkd, logged, weights
 

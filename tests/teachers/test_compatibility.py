@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gkd_plus import SFTConfig, SFTTrainer
 from gkd_plus.check.training import _group_of_one
-from gkd_plus.distributed import full_tensor
-from gkd_plus.teachers.compatibility import describe
-from gkd_plus.teachers.loading import load_teacher
+from gkd_plus.core.distributed import full_tensor
+from gkd_plus.models.loading.compatibility import describe
+from gkd_plus.models.loading.weights import load_teacher
 from tests import tiny
 from tests.tiny import chat, gkd
 

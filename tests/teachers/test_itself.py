@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from gkd_plus import AlignmentCollator
-from gkd_plus.teachers import averaged
+from gkd_plus.teachers import itself as averaged
 from tests import reference, tiny
 from tests.tiny import weights
 
@@ -52,7 +52,7 @@ def test_an_adapters_average_shares_the_base(zoo, tmp_path):
     trainer = itself(zoo, tmp_path, "ema", lora=True, max_steps=1)
     trainer.train()
     own = {p.data_ptr() for p in trainer.model.parameters()}
-    copied = trainer.distillation_parts.teachers[0].inner.model.named_parameters()
+    copied = trainer.distillation_parts.loaded.all_of(averaged.AveragedTeacher)[0].inner.model.named_parameters()
     assert {name for name, p in copied if p.data_ptr() not in own} == set(weights(trainer.model))
 
 
@@ -76,7 +76,7 @@ def test_checkpoints_keep_the_average(zoo, tmp_path, kind, lora):
 
 
 def test_the_stored_format_opens(zoo, tmp_path):
-    teacher = itself(zoo, tmp_path, "ema", lora=True).distillation_parts.teachers[0]
+    teacher = itself(zoo, tmp_path, "ema", lora=True).distillation_parts.loaded.all_of(averaged.AveragedTeacher)[0]
     stored = Path(__file__).parents[1] / "stored/averaged_teacher_v1"
     teacher.load(stored)
     found = dict(teacher.inner.model.named_parameters())
@@ -107,7 +107,7 @@ def test_a_student_that_can_learn_nothing_is_told(zoo, tmp_path, caplog, options
         ("EMA", {}, "Choose one of"),
         ("base", {"teacher": "teacher"}, "Name no other teacher"),
         ("live", {"teacher_update_rate": 0.1}, "no effect without `teacher_model_kind: ema`"),
-        ("ema", {"teacher_cache_dir": "cache"}, "neither cached nor offloaded"),
+        ("ema", {"teacher_cache_dir": "cache"}, "cannot be cached"),
     ],
 )
 def test_what_cannot_work_is_refused(zoo, tmp_path, kind, options, message):

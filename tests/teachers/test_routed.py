@@ -79,7 +79,6 @@ def test_a_recipe_caches_and_trains_several_teachers(zoo, tmp_path):
     [
         (["deep", "Deep"], {}, "row 1 of the train set: its `teacher_id` is 'Deep', but the teachers are"),
         (["deep", None], {}, "row 1 .* no `teacher_id`"),
-        (["deep"], {"hidden_weight": 1.0}, "`hidden_weight` needs `states`"),
         (["deep"], {"teacher_model_server_url": "http://localhost:1"}, "must be a mapping"),
         (["deep"], {"teacher_model_kind": {"deep": "ema"}}, "Teacher `deep`: `teacher_model_kind` makes"),
         (["deep"], {"teacher_model_kind": {"../up": "ema"}}, "names folders"),

@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 
 from gkd_plus.cli.main import run
 from gkd_plus.losses.divergences import DIVERGENCES
+from gkd_plus.models.loading.head_only import read_head
 from gkd_plus.servers.client import KEY, ServerError
-from gkd_plus.teachers.lone_head import read_head
 from tests import tiny
 from tests.ranks.launch import ROOT
 from tests.server import serving
@@ -196,10 +196,10 @@ def test_a_steps_requests_go_out_together_and_the_student_does_not_wait_for_them
         ("vllm", {}, {"loss_top_k": 0}, "asks for the whole vocabulary"),
         ("vllm", {"most_logprobs": 20}, {"loss_top_k": 64}, "--max-logprobs 64"),
         ("sglang", {}, {"distill_temperature": 2.0}, "applies no temperature"),
-        ("pooling", {}, {"loss_top_k": 8}, "Leave out `loss_top_k`"),
+        ("pooling", {}, {"loss_top_k": 8}, "`loss_top_k` has no effect"),
         ("pooling", {}, {"seq_kd": True}, "`seq_kd` needs `completions`"),
         ("pooling", {}, {"hidden_weight": 1.0}, "`hidden_weight` needs `states`"),
-        ("pooling", {}, {"teacher_sharding": "shard"}, "not to a server"),
+        ("pooling", {}, {"teacher_sharding": "shard"}, "without a second model in the job"),
         ("pooling", {}, {"teacher": None}, "needs its checkpoint's name"),
         ("vllm", {}, {"teacher_model_server_url": None}, "`loss_top_k` has no effect"),
         ("vllm", {}, {"teacher_model_server_url": "localhost:8000"}, "must start with http"),

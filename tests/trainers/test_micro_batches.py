@@ -134,7 +134,7 @@ def test_a_footprint_bounds_what_a_backward_pass_keeps(kind, checkpointing):
 
 def with_room(monkeypatch, room):
     free = (GPU_BLOCK_BYTES + room) / 0.8
-    monkeypatch.setattr("gkd_plus.setup.micro_batches.free_and_total", lambda device: (free, free))
+    monkeypatch.setattr("gkd_plus.wiring.micro_batches.free_and_total", lambda device: (free, free))
 
 
 def test_auto_follows_the_free_memory_and_a_resumed_run_keeps_its_choice(zoo, tmp_path, monkeypatch, caplog):

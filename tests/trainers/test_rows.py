@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 
 from gkd_plus import SFTConfig, SFTTrainer
-from gkd_plus.data import batches
+from gkd_plus.data.batching import batches
 from gkd_plus.data.sources import load_source
 from gkd_plus.types import Teacher
 from tests import tiny

@@ -10,11 +10,12 @@ import pytest
 from PIL import Image
 
 from gkd_plus import GKDConfig
-from gkd_plus.data.collator import RowCollator
+from gkd_plus.config.encoders import encoder_of, prepared_rows
+from gkd_plus.config.teacher_entries import read_entries
+from gkd_plus.data.batching.collator import RowCollator
 from gkd_plus.data.prepare import is_prepared
-from gkd_plus.pictures import Picture
-from gkd_plus.setup.encoders import encoder_of, prepared_rows
-from gkd_plus.setup.planning import make_plan
+from gkd_plus.vision.pictures import Picture
+from gkd_plus.wiring.planning import make_plan
 from tests import seeing, tiny
 from tests.tiny import chat
 
@@ -30,7 +31,7 @@ def saved(image=IMAGE, kind="PNG", **options):
 
 def read(zoo, rows, **options):
     args = GKDConfig("unused", **tiny.QUIET | {"lmbda": 0.0} | options)
-    plan = make_plan(args, str(zoo / "idefics3"), str(zoo / "idefics3_teacher"), data=(rows, None))
+    plan = make_plan(args, str(zoo / "idefics3"), read_entries(args, zoo / "idefics3_teacher"), data=(rows, None))
     prepared = prepared_rows(plan, rows, "train")
     assert is_prepared(prepared)
     return RowCollator(encoder_of(plan, True), plan.batches).rows(list(prepared))

@@ -77,9 +77,9 @@ def test_generate_and_shared_prompts_see_the_images_too(zoo, tmp_path, kind):
     trainer = tiny.gkd(zoo, tmp_path, kind, f"{kind}_teacher", rows, lmbda=1.0, temperature=0.0)
     parts, read = trainer.distillation_parts, trainer.row_reader()(list(trainer.train_dataset))
     expected = [written(trainer.model, asked(zoo / kind, row)) for row in rows]
-    assert parts.student_writer.completions(read, parts.sampling, 0) == expected and expected[0] != expected[1]
+    assert parts.loaded.writer.completions(read, parts.sampling, 0) == expected and expected[0] != expected[1]
     trainer.generation_config.suppress_tokens = [0]
-    assert parts.student_writer.completions(read, parts.sampling, 0) == expected
+    assert parts.loaded.writer.completions(read, parts.sampling, 0) == expected
 
 
 def test_distillation_trainer_gives_trls_weights(zoo, tmp_path):

@@ -1,0 +1,112 @@
+"""A recipe's training and evaluation rows, which share no prompt, and the record of which were held out."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from datasets import Dataset
+from transformers import TrainerCallback, TrainingArguments, set_seed
+
+from ...core.data_rules import FIRST, rules_in_file
+from ...core.distributed import note
+from ...data.held_out import Key, chosen, keeping, keys_of, own
+from ...data.prepare import Rows
+from ...output.folder import RunFolder
+from ...report.stored import MODELS
+from ...runs.integrity import checkpoints
+from ...runs.record import rules_of_checkpoint
+
+FILE, VERSION = "gkd_plus_split.json", 1
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Rows
+    held_out: Rows | None = None
+    keys: frozenset[str] = frozenset()  # Of the prompts that are kept out of training.
+
+
+def split_by_hash(rows: Dataset, size: float, key: Key, recorded: frozenset[str] | None) -> Splits:
+    keys = keys_of(rows, key)
+    held = frozenset(chosen(keys, size)) if recorded is None else recorded
+    if held.isdisjoint(map(own, keys)):
+        raise ValueError(f"The data have none of the prompts that {FILE} says were held out. Set `eval_dataset_name`.")
+    train, held_out = keeping(rows, keys, _is_free_of(held)), keeping(rows, keys, lambda each: own(each) in held)
+    if neither := len(rows) - len(train) - len(held_out):
+        note(f"{neither:,} conversations answer a held-out prompt in an earlier turn, and are left out.")
+    return Splits(train, held_out, held)
+
+
+def _is_free_of(held: frozenset[str]) -> Callable[[str], bool]:
+    return lambda key: held.isdisjoint(key.split())
+
+
+def split_at_random(rows: Dataset, size: float, seed: int, is_mixture: bool) -> list[Dataset]:
+    """Under the first data rules. A mixture's split came from numpy's own generator."""
+    set_seed(seed)
+    return list(rows.train_test_split(size, seed=None if is_mixture else seed).values())
+
+
+def without_held_out_prompts(train: Rows, held_out: Rows, key: Key) -> Splits:
+    held = frozenset(map(own, keys_of(held_out, key))) - {""}
+    if not isinstance(train, Dataset):
+        return Splits(train.filter(lambda row: held.isdisjoint(key(row).split())), held_out, held)
+    kept = keeping(train, keys_of(train, key), _is_free_of(held))
+    if len(train) and not len(kept):
+        raise ValueError(
+            "Every training prompt is also an evaluation prompt, so no score would be of unseen rows. Give "
+            "`eval_dataset_name` other prompts, or replace it with `test_split_size`."
+        )
+    if len(kept) < len(train):
+        note(f"{len(train) - len(kept):,} training rows have a prompt of the evaluation set, and are left out.")
+    return Splits(kept, held_out, held)
+
+
+def without_trained_prompts(splits: Splits, key: Key, recorded: frozenset[str] | None) -> Splits:
+    """For a student that is trained already, on all training rows but the `recorded` ones."""
+    if not (isinstance(splits.train, Dataset) and isinstance(splits.held_out, Dataset)):
+        if recorded is None or not recorded >= {own(each) for each in keys_of(splits.held_out, key)} - {""}:
+            note("Warning: the training data are a stream, so the evaluation prompts are not compared with them.")
+        return splits
+    rows = filter(_is_free_of(recorded or frozenset()), keys_of(splits.train, key))
+    trained = {each for keys in rows for each in keys.split()}
+    unseen = keeping(splits.held_out, keys_of(splits.held_out, key), lambda each: own(each) not in trained)
+    if len(unseen) == len(splits.held_out):
+        return splits
+    if len(unseen):
+        note(f"{len(splits.held_out) - len(unseen):,} evaluation rows have a training prompt, and are left out.")
+        return Splits(splits.train, unseen, splits.keys)
+    if recorded is not None:
+        raise ValueError("This student was trained on every evaluation prompt. Give `eval_dataset_name` others.")
+    note("Warning: every evaluation prompt is also a training prompt, so the scores say nothing of unseen ones.")
+    return splits
+
+
+@dataclass
+class RecordsSplit(TrainerCallback):
+    folder: RunFolder
+    keys: frozenset[str]
+
+    def on_train_begin(self, args: TrainingArguments, *others: object, **kwargs: object) -> None:
+        if args.should_save:
+            with self.folder.writing() as place:
+                (place / FILE).write_text(json.dumps({"format_version": VERSION, "held_out": sorted(self.keys)}))
+
+
+def recorded_split(run: Path) -> frozenset[str] | None:
+    if not (run / FILE).is_file():
+        return None
+    stored = json.loads((run / FILE).read_bytes())
+    if stored["format_version"] != VERSION:
+        raise ValueError(f"{run / FILE} was written by a later gkd_plus. Upgrade the package.")
+    return frozenset(stored["held_out"])
+
+
+def rules_of_run(run: Path) -> int | None:
+    """None if nothing was trained there."""
+    if (run / MODELS).is_file():
+        return rules_in_file(run / MODELS)
+    if saved := checkpoints(run):
+        return rules_of_checkpoint(saved[0])
+    return FIRST if any((run / name).is_file() for name in ("trainer_state.json", "training_args.bin")) else None

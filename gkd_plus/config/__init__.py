@@ -1,0 +1,1 @@
+"""The options, and the facts of a run that follow from them."""

@@ -1,0 +1,1 @@
+"""What every layer uses: collectives, logs, secrets, and the private parts of other libraries."""

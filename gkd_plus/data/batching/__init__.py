@@ -1,0 +1,1 @@
+"""From encoded rows to each rank's micro-batches."""

@@ -1,0 +1,134 @@
+"""A run's student and teacher as the samplers and the judge of one evaluation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..config.encoders import encoder_of
+from ..config.plan import Plan
+from ..config.specs import Loaded
+from ..core.distributed import any_rank, gathered, note, together
+from ..generation.of_plan import with_room_for
+from ..generation.settings import Sampling, derived_seed
+from ..generation.student import Snapshot
+from ..losses.divergences import Divergence
+from ..losses.single_pass import single_pass_loss
+from ..output.folder import RunFolder
+from ..report.stored import write_samples
+from ..rollouts.tools import ToolUse
+from ..step import Step
+from ..types import COMPLETIONS, FILLER, LOGITS, OverTargets, Packed, Row, Scores, Stats
+from .samples import SHOWN, Task, evaluate, means
+
+
+@dataclass
+class _EachTokensDivergence(OverTargets):
+    divergence: Divergence
+    values: list[float] = field(default_factory=list)
+
+    reads = needs = frozenset({LOGITS})
+
+    def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
+        total, each = single_pass_loss(student.projection, teacher.logits, self.divergence)
+        self.values = each[:, 0].tolist()
+        return total / count, {}
+
+
+@dataclass
+class Evaluation:
+    """Of this rank's `batches`. The same prompts always get the same seed. All ranks must make the same calls."""
+
+    plan: Plan
+    step: Step
+    loaded: Loaded
+    sampling: Sampling
+    divergence: Divergence
+    batches: list[list[Row]]
+    teacher_samples: dict[str, list[int]]  # Those that it has written already.
+
+    def __post_init__(self) -> None:
+        self.batches = [[row for row in rows if row.source != "filler"] for rows in self.batches]
+        plan, own = self.plan, max((len(row.last_answer) for rows in self.batches for row in rows), default=0)
+        self._longest_answer = max(gathered([own]))
+        self.sampling = with_room_for(
+            plan, self.sampling.at_temperature(plan.options.eval_temperature), self._longest_answer
+        )
+        rounds = plan.options.max_tool_calling_iterations
+        self._tools = plan.toolbox and ToolUse(plan.toolbox, encoder_of(plan, True), rounds, lambda *logged: None)
+
+    @cached_property
+    def frozen(self) -> Snapshot:
+        """The student is gathered at most once an evaluation."""
+        return self.loaded.writer.frozen()
+
+    @property
+    def teacher_writes(self) -> bool:
+        """With tools it does not, since it would answer without them."""
+        return self.plan.scores_any_row and COMPLETIONS in self.step.teacher.provides and not self.plan.toolbox
+
+    def _seed(self, rows: Sequence[Row]) -> int:
+        return derived_seed("eval", self.plan.args.seed, repr([row.prompt for row in rows]))
+
+    def by_student(self, rows: Sequence[Row]) -> list[Row]:
+        if self._tools:
+            return self._tools.answered(self.frozen, rows, self.sampling, self._seed(rows))
+        completions = self.frozen.completions(rows, self.sampling, self._seed(rows))
+        return [row.completed(ids, "student") for row, ids in zip(rows, completions, strict=True)]
+
+    def by_teacher(self, rows: Sequence[Row]) -> list[Row]:
+        """The teacher writes each answer once, and every rank then knows it."""
+        known = self.teacher_samples
+        missing = [row for row in rows if _key(row) not in known]
+        if any_rank(bool(missing)):
+            written = self.step.teacher.completions(missing, self.sampling, self._seed(missing))
+            known.update(gathered(list(zip(map(_key, missing), written, strict=True))))
+        return [row.completed(known[_key(row)], "teacher") for row in rows]
+
+    def _teachers_texts(self, rows: Sequence[Row]) -> list[str]:
+        decode = self.plan.student.tokenizer.decode
+        return [decode(row.last_answer, skip_special_tokens=True).strip() for row in self.by_teacher(rows)]
+
+    @torch.no_grad()
+    def _divergences(self, sampled: list[Row]) -> list[list[float]]:
+        term = _EachTokensDivergence(self.divergence)
+        judge = self.step.for_evaluation([term])
+        judge.expect(sampled)
+        with self.loaded.accelerator.autocast():
+            judge.loss(judge.student.model, sampled or [FILLER])
+        judge.tally.raise_any_failure()
+        values = iter(term.values)
+        return [[next(values) for _ in row.supervised] for row in sampled]
+
+    def scores(self, name: str, step: int, folder: RunFolder | None, of_teacher: bool = False) -> dict[str, float]:
+        """The means of the student's samples, or of the teacher's. Their records go to any `folder`, under `name`."""
+        plan, tools = self.plan, self._tools
+        # The teacher's answers stand in only if no row has one. A mean over both kinds would be of neither.
+        stand_ins = self._teachers_texts if self.teacher_writes and not self._longest_answer else None
+        task = Task(plan.student.tokenizer, self.sampling.stop_ids, plan.question_of, plan.answer_of, stand_ins)
+        task = replace(task, extras=lambda: {"environments": tools.environments} if tools else {})
+        judge = self._divergences if plan.scores_any_row and not of_teacher else None
+        records = evaluate(self.by_teacher if of_teacher else self.by_student, self.batches, plan.metrics, task, judge)
+        if self.teacher_writes and not of_teacher:
+            # A collator's whole batch need not travel.
+            first = [
+                row for rows in self.batches[:SHOWN] for row in gathered([replace(x, collated=None) for x in rows])
+            ]
+            for record, text in zip(records, self._teachers_texts(first[:SHOWN]), strict=False):
+                record["teacher"] = text
+        with together():
+            if folder is not None:
+                with folder.writing() as place:
+                    write_samples(place, name, step, records)
+        for metric in () if of_teacher else plan.metrics:
+            if not any(metric.name in record["scores"] for record in records):
+                note(f"The metric `{metric.name}` applies to no evaluation row. It may need rows with answers.")
+        return means(records)
+
+
+def _key(row: Row) -> str:
+    """Rows with one prompt may still differ in their teacher, or in what it alone sees."""
+    cells = {name: cell for name, cell in row.columns.items() if isinstance(cell, str | int | list | dict)}
+    return repr((row.prompt, row.image_key, cells))

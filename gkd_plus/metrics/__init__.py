@@ -1,0 +1,1 @@
+"""Scores of a sample's text: the built-in ones and a user's own."""

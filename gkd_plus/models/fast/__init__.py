@@ -1,0 +1,1 @@
+"""Quicker ways to run a model's layers, which compute the same."""

@@ -1,1 +1,0 @@
-"""Options, the plan that is made before any weights load, and building the parts of a step from it."""

@@ -1,0 +1,1 @@
+"""Teachers that are made of other teachers."""

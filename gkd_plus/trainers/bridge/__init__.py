@@ -1,0 +1,1 @@
+"""Hands the hooks of `Trainer` to a `Step`. Each class extends the last: the step, rows, evaluation, training."""

@@ -1,0 +1,1 @@
+"""From options to specs, and from specs to the parts of a step."""

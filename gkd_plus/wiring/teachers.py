@@ -1,0 +1,67 @@
+"""From the teachers' entries to their tree of specs."""
+
+from collections.abc import Sequence
+
+from ..config.plan import Plan
+from ..config.teacher_entries import TeacherEntry
+from ..models.loading.compatibility import check_all
+from ..models.loading.templates import settle_chat_template
+from ..teachers.cache.reader import Cached
+from ..teachers.custom import Custom, OwnSource
+from ..teachers.itself import Itself
+from ..teachers.local_spec import Local
+from ..teachers.served import Served
+from ..teachers.spec import Source, TeacherSpec
+from ..teachers.wrappers.aligned import Aligned
+from ..teachers.wrappers.narrowed import Narrowed
+from ..teachers.wrappers.prompted import Prompted
+from ..teachers.wrappers.routed import Routed
+from ..vision.processors import ready_teacher_for_images
+
+Sources = dict[TeacherEntry, Source]
+
+
+def plan_teachers(plan: Plan, entries: Sequence[TeacherEntry]) -> None:
+    """Gives the plan its `teacher`, and what the student has in common with it."""
+    student, sources = plan.student, {entry: _source(entry, plan) for entry in plan.entries}
+    models = [(source, info) for source in sources.values() if (info := source.other_model)]
+    for source, info in models if student.image_inputs else ():
+        ready_teacher_for_images(info, source.entry, source.kwargs, student)
+    plan.compatibility = check_all(student, [info for source, info in models if not source.entry.align_tokenizers])
+    if not plan.is_seq2seq and (plan.has_turns or entries):
+        settle_chat_template(student, plan.compatibility)
+    if student.image_inputs is not None:  # It is the processor that is saved.
+        student.image_inputs.processor.chat_template = student.tokenizer.chat_template
+    if entries:
+        plan.teacher = _whole_list(entries, sources, plan)
+
+
+def _source(entry: TeacherEntry, plan: Plan) -> Source:
+    if entry.kind:
+        return Itself.look_up(entry, plan)
+    if entry.cache:
+        return Cached.look_up(entry, plan)
+    if entry.server_url:
+        return Served.look_up(entry, plan)
+    return Local.look_up(entry, plan) if entry.is_model else OwnSource(entry)
+
+
+def _whole_list(entries: Sequence[TeacherEntry], sources: Sources, plan: Plan) -> TeacherSpec:
+    specs = [_of_entry(entry, sources, plan) for entry in entries]
+    if plan.args.distillation_mode in ("topk_logits", "sampled_token"):
+        specs = [Narrowed(inner=(spec,)) for spec in specs]
+    return specs[0] if entries[0].id is None else Routed(tuple(str(entry.id) for entry in entries), inner=tuple(specs))
+
+
+def _of_entry(entry: TeacherEntry, sources: Sources, plan: Plan) -> TeacherSpec:
+    part = entry.own_part
+    if entry.teachers:
+        if part is None:
+            raise ValueError(f"{entry.opening}A list of `teachers` within another needs an `import_path`.")
+        return Custom(part, takes_list=True, inner=tuple(_of_entry(each, sources, plan) for each in entry.teachers))
+    spec: TeacherSpec = (source := sources[entry])
+    if entry.align_tokenizers:
+        spec = Aligned.around(source, plan)
+    elif entry.is_prompted or (plan.student.image_inputs and source.other_model):
+        spec = Prompted(source, inner=(source,))
+    return Custom(part, inner=(spec,)) if part and (entry.model is not None or entry.kind) else spec
