@@ -11,7 +11,7 @@ from gkd_plus.cli.recipes.recipe import JOBS, parser_of
 from gkd_plus.config.declaring import declared
 from gkd_plus.config.specs import Spec
 from gkd_plus.config.teacher_entries import SETTINGS
-from gkd_plus.wiring import refusals
+from gkd_plus.wiring import unused_options as unused
 
 OPENING = """# Options
 
@@ -94,7 +94,7 @@ def combinations_page():
         {kind for kind in specs() if kind.__module__.startswith("gkd_plus.")}, key=lambda kind: kind.__module__
     )
     refused = [(kind.TITLE, text) for kind in ours for text in vars(kind).get("REFUSALS", ())]
-    needs = [*refusals.OF_A_CONFIG, *refusals.OF_A_PLAN, *refusals.WITHOUT_A_TEACHER, *refusals.WITHOUT_A_STEP]
+    needs = [*unused.OF_A_CONFIG, *unused.OF_A_PLAN, *unused.WITHOUT_A_TEACHER, *unused.WITHOUT_A_STEP]
     idle = [
         (", ".join(f"`{name}`" for name in need.names.split()), need.what, "refused" if need.refuses else "a note")
         for need in needs

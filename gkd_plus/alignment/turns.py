@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
-from trl.chat_template_utils import add_response_schema, parse_response
+from trl.chat_template_utils import parse_response
 
 from ..data.encode.causal import CausalEncoder
 from ..data.encode.chat import Chat
 from ..data.encode.dialect import TAG
 from ..data.messages import Message, RowError, reasoning_of
+from ..generation.toolbox import learn_to_parse
 
 _QUESTION = {"role": "user", "content": "Question"}
 _REASONING, _CONTENT = "GKD7QR", "GKD7QC"
@@ -34,9 +35,8 @@ class TurnFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self._encoder = tokenizer, CausalEncoder(tokenizer)
         self._parser = copy.copy(tokenizer)  # The one that is saved with the student stays as it was.
-        if getattr(tokenizer, "response_template", None) is None:
-            with suppress(ValueError):  # TRL does not know the template. Its calls are then read as content.
-                add_response_schema(self._parser)
+        with suppress(ValueError):  # TRL does not know the template. Its calls are then read as content.
+            learn_to_parse(self._parser)
         probe = self.written({"role": "assistant", "content": _CONTENT, "reasoning_content": _REASONING}, {})
         before, _, rest = probe.text.partition(_REASONING)
         between = rest.partition(_CONTENT)[0].strip()

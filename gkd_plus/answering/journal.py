@@ -5,10 +5,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from ..core.formats import KEY, refuse_if_later, versioned
 from ..core.secrets import without_secrets
 from .questions import Answer
-
-VERSION = 1
 
 
 class Journal:
@@ -28,7 +27,7 @@ class Journal:
                 place += len(line)
             file.truncate(place)
         if not self._places:  # Until there is an answer, the settings may change.
-            path.write_text(json.dumps({"format_version": VERSION, "settings": settings}) + "\n")
+            path.write_text(versioned({"settings": settings}) + "\n")
 
     def _read(self, line: bytes, number: int, place: int, settings: dict[str, Any]) -> None:
         try:
@@ -36,11 +35,10 @@ class Journal:
             if number > 1:
                 self._places[entry["key"]] = place
                 return
-            version, stored = entry["format_version"], without_secrets(entry["settings"])
+            version, stored = entry[KEY], without_secrets(entry["settings"])
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(f"Line {number} of {self.path} is damaged. Remove that line.") from None
-        if version != VERSION:
-            raise ValueError(f"{self.path} was written by a later gkd_plus. Upgrade the package.")
+        refuse_if_later({KEY: version}, self.path)
         changes = [f"{name} was {stored.get(name)!r}" for name in settings if stored.get(name) != settings[name]]
         if changes and self.path.stat().st_size > len(line):
             raise ValueError(

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from accelerate import Accelerator
 from transformers import GenerationConfig, PreTrainedTokenizerBase
-from trl.chat_template_utils import add_response_schema, parse_response
+from trl.chat_template_utils import parse_response
 
 from ..core.distributed import note
 from ..data.batching.collator import pad_id
@@ -23,6 +23,7 @@ from ..data.messages import REASONING_KEYS, Message, RowError, as_text, reasonin
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
 from ..generation.settings import Sampling, derived_seed
+from ..generation.toolbox import learn_to_parse
 from ..models.loading.compatibility import describe
 from ..models.loading.weights import load_teacher, loading_kwargs
 from ..servers.client import Client, ServerError
@@ -167,8 +168,7 @@ class LocalWriter:
         if info.config.is_encoder_decoder or info.tokenizer is None or not info.tokenizer.chat_template:
             raise ValueError(f"{info.name} is not a causal model with a chat template. Choose one, or use `seq_kd`.")
         with suppress(ValueError):  # TRL does not know every template.
-            if getattr(info.tokenizer, "response_template", None) is None:
-                add_response_schema(info.tokenizer)
+            learn_to_parse(info.tokenizer)
         spread = {"device_map": "auto"} if accelerator.device.type == "cuda" else {}
         model = load_teacher(settings.teacher, info, spread | kwargs, False, False, accelerator)
         config = GenerationConfig(

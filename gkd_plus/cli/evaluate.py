@@ -1,6 +1,5 @@
 """`gkd-plus eval`."""
 
-import json
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
@@ -14,6 +13,7 @@ from ..config.plan import Plan
 from ..config.teacher_entries import TeacherEntry, read_entries
 from ..core._compat import outside_student_sharding
 from ..core.distributed import main_first, note, together
+from ..core.formats import read_versioned, versioned
 from ..core.launch import lone_accelerator
 from ..data.batching.collator import RowCollator, RowReader
 from ..data.batching.lazy_batch import rows_of
@@ -56,9 +56,9 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
     loading = {"quantization": quantization.to_dict()} if quantization else {}  # Of the base and the student.
     if recipe.args.should_save:
         with RunFolder(folder).writing() as place:
-            (place / "eval.json").write_text(json.dumps({"format_version": 1, **results, **loading}, indent=1))
+            (place / "eval.json").write_text(versioned(results | loading, indent=1))
             if not is_own:
-                (place / _WHOSE).write_text(json.dumps({"format_version": 1, "student": _full_name(student)}))
+                (place / _WHOSE).write_text(versioned({"student": _full_name(student)}))
         print(summary(read_run(folder, afterwards=True)))
         if folder != run:
             print(f"The student is {student}, not this run's own, so its results are in {folder}.")
@@ -86,8 +86,8 @@ def _results_folder(run: Path, student: str) -> tuple[Path, bool]:
 
 
 def _is_free_for(student: str, folder: Path) -> bool:
-    if (folder / _WHOSE).is_file():
-        return bool(json.loads((folder / _WHOSE).read_bytes())["student"] == _full_name(student))
+    if stored := read_versioned(folder / _WHOSE):
+        return bool(stored["student"] == _full_name(student))
     return not any(folder.glob("samples/student-*.json"))
 
 

@@ -1,16 +1,16 @@
 """Regroups a step's rows by their tokens, into the same number of micro-batches on every rank."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..core.distributed import any_rank, gathered, note, together
+from ..core.formats import read_versioned, versioned
 from ..data.batching.grouping import fewest_groups, group_by_length, loose_rows
 from ..layouts.padding_free import surely_padding_free
 from ..types import Layout, Row
 
-FILE, VERSION = "gkd_plus_micro_batches.json", 1
+FILE = "gkd_plus_micro_batches.json"
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,12 @@ class ByTokens:
         with together():
             if write and self.measure is not None and self.limits is not None:
                 checkpoint.mkdir(parents=True, exist_ok=True)
-                (checkpoint / FILE).write_text(json.dumps({"format_version": VERSION, "tokens": asdict(self.limits)}))
+                (checkpoint / FILE).write_text(versioned({"tokens": asdict(self.limits)}))
 
     def load(self, checkpoint: Path) -> None:
         found = []
         with together():
-            if self.measure is not None and (checkpoint / FILE).is_file():
-                stored = json.loads((checkpoint / FILE).read_text())
-                if stored["format_version"] != VERSION:
-                    raise ValueError(f"{checkpoint / FILE} was written by a later gkd_plus. Upgrade the package.")
+            if self.measure is not None and (stored := read_versioned(checkpoint / FILE)):
                 found.append(TokenLimits(**stored["tokens"]))
         if found := gathered(found):
             self.limits = found[0]

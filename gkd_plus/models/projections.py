@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from ..core._compat import never_export
 from ..core.distributed import full_tensor
+from ..core.formats import KEY, VERSION, refuse_if_later
 
-PREFIX, FILE, VERSION = "gkd_plus_projection_", "gkd_plus_projections.safetensors", "1"
+PREFIX, FILE = "gkd_plus_projection_", "gkd_plus_projections.safetensors"
 
 
 def attach_projections(student: nn.Module, widths: dict[str, tuple[int, int]]) -> None:
@@ -51,7 +52,7 @@ def save_projections(student: nn.Module, folder: str, write: bool) -> None:
     weights = {name: full_tensor(p).cpu() for name, p in projections(student).items()}
     if weights and write:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        save_file(weights, Path(folder, FILE), {"format_version": VERSION})
+        save_file(weights, Path(folder, FILE), {KEY: str(VERSION)})
 
 
 def load_projections(student: nn.Module, folder: str) -> None:
@@ -61,6 +62,5 @@ def load_projections(student: nn.Module, folder: str) -> None:
         if not path.is_file():
             raise ValueError(f"{folder} was saved without `hidden_weight`. Load it as the model instead of resuming.")
         with safe_open(path, "pt") as file:
-            if file.metadata()["format_version"] != VERSION:
-                raise ValueError(f"{path} was written by a later gkd_plus. Upgrade the package.")
+            refuse_if_later(file.metadata(), path)
             parameter.requires_grad_().data.copy_(file.get_tensor(name))  # PEFT freezes it when it loads an adapter.

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..core._compat import new_model_like
+from ..core.formats import refuse_if_later
 from ..vision.tower import tower_names
 
 LAYER_MAP = "gkd_plus_layer_map"  # In the student's config: {"format_version": 1, "layers": ..., "encoder_layers": ...}
@@ -30,8 +31,7 @@ def _depth_fields(config: PreTrainedConfig) -> dict[str, tuple[PreTrainedConfig,
 
 def recorded_layers(config: PreTrainedConfig, stack: str) -> list[int] | None:
     record = getattr(config, LAYER_MAP, None) or {"format_version": 1}
-    if record["format_version"] != 1:
-        raise ValueError(f"The student's `{LAYER_MAP}` was written by a later gkd_plus. Upgrade the package.")
+    refuse_if_later(record, f"The student's `{LAYER_MAP}`")
     return record.get(stack)  # type: ignore[return-value]
 
 

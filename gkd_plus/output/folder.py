@@ -1,7 +1,6 @@
 """`output_dir` belongs to one run, which lists what it writes. Whatever is in its way goes to `earlier/N`."""
 
 import filecmp
-import json
 import logging
 import re
 import shutil
@@ -12,10 +11,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from ..core.formats import read_versioned, versioned
 from ..core.terminal import printable
 from .unlisted import RESULTS, WEIGHTS, files_of_unlisted_run
 
-FILE, VERSION = "gkd_plus_files.json", 1
+FILE = "gkd_plus_files.json"
 EARLIER = "earlier"
 _OF_A_STEP = re.compile(
     r"checkpoint-(\d+)|samples/(?:eval.*|teacher)-(\d+)\.json|completions/completions_(\d+)\.parquet"
@@ -101,18 +101,15 @@ class RunFolder:
         return path.relative_to(self.path).as_posix()
 
     def _listed(self) -> Listing:
-        if not (self.path / FILE).exists():
+        if (stored := read_versioned(self.path / FILE)) is None:
             return {self._name(path): _stamp(path) for path in files_of_unlisted_run(self.path)}
-        stored = json.loads((self.path / FILE).read_bytes())
-        if stored["format_version"] != VERSION:
-            raise ValueError(f"{self.path / FILE} was written by a later gkd_plus. Upgrade the package.")
         inside = (name for name in stored["files"] if not Path(name).is_absolute() and ".." not in Path(name).parts)
         return {name: stored["files"][name] for name in inside if (self.path / name).exists()}
 
     def _store(self, listed: Listing) -> None:
         files = {name: stamp for name, stamp in sorted(listed.items()) if (self.path / name).exists()}
         partial = self.path / f".{FILE}.partial"
-        partial.write_text(json.dumps({"format_version": VERSION, "files": files}))
+        partial.write_text(versioned({"files": files}))
         partial.replace(self.path / FILE)
 
     def _set_aside(self, moved: list[str], copied: Iterable[str] = ()) -> None:

@@ -1,6 +1,5 @@
 """Several updates on each rollout. The loader gives each step's rows that many times."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any, Self
 from ..config.plan import Plan
 from ..config.specs import Loaded, RolloutSpec
 from ..core.distributed import any_rank, note, together
+from ..core.formats import read_versioned, versioned
 from ..data.encode.episodes import OBSERVATION, TURNS
 from ..terms.sampled_tokens import SampledTokensTerm
 from ..types import SAMPLING_LOG_PROBS, Rollout, Row
 from .order import in_order, real_rows, with_rows
 
-FILE, VERSION = "gkd_plus_rollout.json", 1
+FILE = "gkd_plus_rollout.json"
 _FIELDS = ("input_ids", "labels", "prompt", "source", "per_token")
 
 
@@ -82,15 +82,12 @@ class ReusedRollout:
         rows = in_order(self._kept, own)[0] or self._stored
         with together():
             if write:
-                (checkpoint / FILE).write_text(json.dumps({"format_version": VERSION, "rows": rows}))
+                (checkpoint / FILE).write_text(versioned({"rows": rows}))
 
     def load(self, checkpoint: Path) -> None:
         self._kept, self._asked, self._stored = [], [], []
         with together():
-            if (checkpoint / FILE).is_file():
-                stored = json.loads((checkpoint / FILE).read_text())
-                if stored["format_version"] != VERSION:
-                    raise ValueError(f"{checkpoint / FILE} was written by a later gkd_plus. Upgrade the package.")
+            if stored := read_versioned(checkpoint / FILE):
                 self._stored = stored["rows"]
 
 

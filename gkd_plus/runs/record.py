@@ -1,6 +1,5 @@
 """What a checkpoint's run trained on, so that a resume with anything else is refused or named."""
 
-import json
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -14,13 +13,14 @@ from ..config.declaring import OnResume, declared
 from ..config.plan import Plan
 from ..core import data_rules
 from ..core.distributed import note, world_size
+from ..core.formats import read_versioned, versioned
 from ..core.secrets import PROMPTS, without_secrets
 from ..data.formats import unpack
 from ..data.prepare import Rows, own_cells
 from ..models.loading.identity import loaded_fingerprint, teacher_fingerprint
 from .resuming import refusal
 
-FILE, VERSION = "gkd_plus_run.json", 1
+FILE = "gkd_plus_run.json"
 # The libraries' options that say which data, optimizer and schedule it is. Ours declare what a resume makes of them.
 _FIXED = """
     seed data_seed train_sampling_strategy shuffle_dataset optim optim_args learning_rate weight_decay
@@ -134,8 +134,7 @@ def _data_fingerprint(dataset: Rows) -> str:
 
 def write_record(checkpoint: Path, settings: dict[str, str], rules: int) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
-    stored = {"format_version": VERSION, data_rules.KEY: rules, "settings": settings}
-    (checkpoint / FILE).write_text(json.dumps(stored, indent=1))
+    (checkpoint / FILE).write_text(versioned({data_rules.KEY: rules, "settings": settings}, indent=1))
 
 
 def rules_of_checkpoint(checkpoint: Path) -> int:
@@ -144,9 +143,8 @@ def rules_of_checkpoint(checkpoint: Path) -> int:
 
 def compare_with_record(checkpoint: Path, args: TrainingArguments, settings: dict[str, str]) -> None:
     """A checkpoint of the first release has no record, and shows no change."""
-    if not (checkpoint / FILE).is_file():
+    if (record := read_versioned(checkpoint / FILE)) is None:
         return
-    record = json.loads((checkpoint / FILE).read_text())
     stored = _with_prompts_hashed(record["settings"])
     changed = [name for name, now in settings.items() if stored.get(name, now) != now]
     changes = {name: f"{name} was {stored[name]} and is now {settings[name]}" for name in changed}

@@ -17,6 +17,7 @@ from ..config.plan import Plan
 from ..config.specs import Loaded
 from ..config.teacher_entries import TeacherEntry
 from ..core.distributed import any_rank, full_tensor, note, reshard, together
+from ..core.formats import KEY, VERSION, refuse_if_later
 from ..core.launch import student_is_sharded
 from ..generation.settings import Ids, Sampling
 from ..models.loading.sharding import shard_model
@@ -27,7 +28,7 @@ from .local import Borrowed, LocalTeacher
 from .local_spec import leaves_its_base_alone, local_teacher
 from .spec import Source
 
-FILE, VERSION = "gkd_plus_teacher.safetensors", 1
+FILE = "gkd_plus_teacher.safetensors"
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class AveragedTeacher(Teacher):
         with together():
             if write:
                 checkpoint.mkdir(parents=True, exist_ok=True)
-                save_file(tensors, checkpoint / FILE, {"format_version": str(VERSION), "updates": str(self.updates)})
+                save_file(tensors, checkpoint / FILE, {KEY: str(VERSION), "updates": str(self.updates)})
 
     @torch.no_grad()
     def load(self, checkpoint: Path) -> None:
@@ -98,8 +99,7 @@ class AveragedTeacher(Teacher):
             return
         weights = self._weights
         with together(), safe_open(checkpoint / FILE, "pt") as file:
-            if file.metadata()["format_version"] != str(VERSION):
-                raise ValueError(f"{checkpoint / FILE} was written by a later gkd_plus. Upgrade the package.")
+            refuse_if_later(file.metadata(), checkpoint / FILE)
             stored = {_plain(name): name for name in file.keys()}  # noqa: SIM118
             if set(stored) != set(map(_plain, weights)):
                 raise ValueError(f"{checkpoint / FILE} averages other weights than this run trains. Start afresh.")

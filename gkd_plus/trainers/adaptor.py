@@ -26,7 +26,7 @@ from ..runs.publishing import Publishing
 from ..runs.record import loaded_teacher_settings
 from ..runs.stopping import Stopping
 from ..terms.adaptor import Found, paired, read_adaptor, weighted_terms
-from ..wiring.refusals import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
+from ..wiring.unused_options import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
 
 Adaptor = Callable[[Any, Any], Mapping[str, Any]]
 
@@ -112,7 +112,7 @@ class AdaptorTrainer(Publishing, Stopping, Trainer):
     ) -> None:
         args = AdaptorConfig.of(args)
         refuse_data_parallel(args)
-        for message in unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER[1:] * (teacher_model is None)):
+        for message in unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER * (teacher_model is None)):
             note(message)
         refuse_to_overwrite_teacher(args.output_dir, getattr(teacher_model, "name_or_path", ""))
         if student_is_sharded(args):

@@ -38,7 +38,7 @@ from ..runs.publishing import Export, Publishing
 from ..runs.record import loaded_teacher_settings
 from ..runs.stopping import Stopping
 from ..terms.contrastive import DistilledContrastiveLoss
-from ..wiring.refusals import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
+from ..wiring.unused_options import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
 
 
 @dataclass

@@ -25,7 +25,7 @@ from ..core.distributed import note
 from ..data.prepare import Rows, check_vocabulary, named_splits
 from ..models.loading.overwriting import refuse_to_overwrite_base
 from ..wiring.planning import make_plan
-from ..wiring.refusals import OF_A_CONFIG, WITHOUT_A_STEP, WITHOUT_A_TEACHER, Need, unused_options
+from ..wiring.unused_options import OF_A_CONFIG, WITHOUT_A_STEP, WITHOUT_A_TEACHER, Need, unused_options
 from .bridge.training import Bridge
 from .sft_rows import is_left_to_trl, sft_rows, sft_splits
 from .student import adapter_config, export_of, load_student, ready_student

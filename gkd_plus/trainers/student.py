@@ -60,6 +60,8 @@ def _import_inner_models(config: PreTrainedConfig) -> None:
 def adapter_config(plan: Plan, student: PreTrainedModel, config: PeftConfig | None) -> PeftConfig | None:
     if config is not None or isinstance(student, PeftModel):
         refuse_to_overwrite_base(plan.args.output_dir, student.config.name_or_path)
+    elif plan.args.save_merged_model:
+        note("`save_merged_model` has no effect without an adapter.")
     if config is not None and plan.must_learn_to_stop:
         config = _training_the_head(plan, student, config)
     return (

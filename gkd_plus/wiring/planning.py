@@ -32,8 +32,9 @@ from ..terms.divergence import DivergenceSpec
 from ..terms.hidden import HiddenSpec
 from ..terms.sampled_tokens import SampledTokensSpec
 from ..vision.processors import any_images, ready_student_for_images
-from .refusals import OF_A_CONFIG, OF_A_PLAN, WITHOUT_A_TEACHER, WholeRun, unused_options
+from .refusals import WholeRun
 from .teachers import plan_teachers
+from .unused_options import OF_A_CONFIG, OF_A_PLAN, WITHOUT_A_TEACHER, unused_options
 
 TERMS: list[type[TermSpec]] = [DivergenceSpec, HiddenSpec, SampledTokensSpec, CustomTerm]
 ROLLOUTS: list[type[RolloutSpec]] = [SampledSpec, CustomRollout, RewardedSpec, ReusedSpec]  # From the inside out.

@@ -1,6 +1,5 @@
 """A recipe's training and evaluation rows, which share no prompt, and the record of which were held out."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from transformers import TrainerCallback, TrainingArguments, set_seed
 
 from ...core.data_rules import FIRST, rules_in_file
 from ...core.distributed import note
+from ...core.formats import read_versioned, versioned
 from ...data.held_out import Key, chosen, keeping, keys_of, own
 from ...data.prepare import Rows
 from ...output.folder import RunFolder
@@ -17,7 +17,7 @@ from ...report.stored import MODELS
 from ...runs.integrity import checkpoints
 from ...runs.record import rules_of_checkpoint
 
-FILE, VERSION = "gkd_plus_split.json", 1
+FILE = "gkd_plus_split.json"
 
 
 @dataclass(frozen=True)
@@ -91,16 +91,12 @@ class RecordsSplit(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, *others: object, **kwargs: object) -> None:
         if args.should_save:
             with self.folder.writing() as place:
-                (place / FILE).write_text(json.dumps({"format_version": VERSION, "held_out": sorted(self.keys)}))
+                (place / FILE).write_text(versioned({"held_out": sorted(self.keys)}))
 
 
 def recorded_split(run: Path) -> frozenset[str] | None:
-    if not (run / FILE).is_file():
-        return None
-    stored = json.loads((run / FILE).read_bytes())
-    if stored["format_version"] != VERSION:
-        raise ValueError(f"{run / FILE} was written by a later gkd_plus. Upgrade the package.")
-    return frozenset(stored["held_out"])
+    stored = read_versioned(run / FILE)
+    return None if stored is None else frozenset(stored["held_out"])
 
 
 def rules_of_run(run: Path) -> int | None:
