@@ -47,6 +47,7 @@ def _setting(default: object, text: str = "", flat: str = "", needs: Needs = (""
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TeacherEntry:
     id: str | None = _setting(None, "Its name in a row's `teacher_id`, in the logs and in folders.")
+    weight: float | None = _setting(None, "Its share in [a mean of the teachers](teachers.md#a-mean-of-teachers).")
     model: Any = _setting(None, "A hub id or a folder. In Python also a loaded model or a `Teacher`.")
     server_url: str | None = _setting(None, "The vLLM or SGLang server that runs that `model`.")
     api_key_env: str | None = _setting(
@@ -108,8 +109,8 @@ def read_entries(args: TeacherNameOptions, given: TeacherSource | None = None) -
     cache = Path(folder) if (folder := getattr(args, "teacher_cache_dir", None)) else None
     used: set[str] = set()
     entries = _read_list(args.teachers or _from_flat(naming, flat, bool(cache)), flat, cache, used)
-    if len(entries) > 1 and not all("id" in each for each in args.teachers or ()):
-        raise ValueError("Give each of several `teachers` an `id`, by which the rows' `teacher_id` names it.")
+    if len(entries) > 1 and not all({"id", "weight"} & set(each) for each in args.teachers or ()):
+        raise ValueError("Give each of several `teachers` an `id` for the rows' `teacher_id` to name, or a `weight`.")
     for name in flat.keys() - used if entries else ():
         about = SETTINGS[name].metadata
         raise ValueError(f"`{about['flat']}` has no effect without {about['needs'][0]}. Leave it out.")
@@ -145,6 +146,8 @@ def _read_list(listed: Any, flat: dict[str, Any], cache: Path | None, used: set[
             entries.append(_read(own | {"id": name} if has_id else own, flat, cache and cache / (name * has_id), used))
         except ValueError as error:
             raise ValueError(f"Teacher `{name}`: {error}" if has_id else str(error)) from None
+    if len({entry.weight is None for entry in entries}) > 1:
+        raise ValueError("Give all the `teachers` of a list a `weight`, or none of them.")
     return entries
 
 
@@ -170,6 +173,7 @@ def _read(own: dict[str, Any], flat: dict[str, Any], cache: Path | None, used: s
 
 def _check(entry: TeacherEntry) -> None:
     check_range(entry, "max_length", 2)
+    check_range(entry, "weight", 1e-9)
     named, wanted = entry.model is not None, {"prompt", *["privileged_context"] * bool(entry.use_privileged_context)}
     typed = {name: type(each.default) for name, each in SETTINGS.items() if isinstance(each.default, bool | str)}
     typed |= dict.fromkeys(("server_url", "api_key_env", "import_path", "system_prompt", "prompt_template"), str)

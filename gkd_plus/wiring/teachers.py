@@ -13,6 +13,7 @@ from ..teachers.local_spec import Local
 from ..teachers.served import Served
 from ..teachers.spec import Source, TeacherSpec
 from ..teachers.wrappers.aligned import Aligned
+from ..teachers.wrappers.blended import Blended
 from ..teachers.wrappers.narrowed import Narrowed
 from ..teachers.wrappers.prompted import Prompted
 from ..teachers.wrappers.routed import Routed
@@ -47,17 +48,25 @@ def _source(entry: TeacherEntry, plan: Plan) -> Source:
 
 
 def _whole_list(entries: Sequence[TeacherEntry], sources: Sources, plan: Plan) -> TeacherSpec:
-    specs = [_of_entry(entry, sources, plan) for entry in entries]
+    is_routed = entries[0].id is not None and entries[0].weight is None
+    specs = [_of_entry(entry, sources, plan) for entry in entries] if is_routed else [_as_one(entries, sources, plan)]
     if plan.args.distillation_mode in ("topk_logits", "sampled_token"):
         specs = [Narrowed(inner=(spec,)) for spec in specs]
-    return specs[0] if entries[0].id is None else Routed(tuple(str(entry.id) for entry in entries), inner=tuple(specs))
+    return Routed(tuple(str(entry.id) for entry in entries), inner=tuple(specs)) if is_routed else specs[0]
+
+
+def _as_one(entries: Sequence[TeacherEntry], sources: Sources, plan: Plan) -> TeacherSpec:
+    specs, total = tuple(_of_entry(entry, sources, plan) for entry in entries), sum(x.weight or 0 for x in entries)
+    return Blended({str(x.id): (x.weight or 0) / total for x in entries}, inner=specs) if len(specs) > 1 else specs[0]
 
 
 def _of_entry(entry: TeacherEntry, sources: Sources, plan: Plan) -> TeacherSpec:
     part = entry.own_part
     if entry.teachers:
+        if (part is None) == (entry.teachers[0].weight is None):
+            raise ValueError(f"{entry.opening}An inner list of `teachers` needs either `weight`s or an `import_path`.")
         if part is None:
-            raise ValueError(f"{entry.opening}A list of `teachers` within another needs an `import_path`.")
+            return _as_one(entry.teachers, sources, plan)
         return Custom(part, takes_list=True, inner=tuple(_of_entry(each, sources, plan) for each in entry.teachers))
     spec: TeacherSpec = (source := sources[entry])
     if entry.align_tokenizers:

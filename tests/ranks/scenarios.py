@@ -413,6 +413,16 @@ def routed_teachers_write_while_sharded(at):
     return outcome(at.gkd("tied", teachers, data, extra, train_sampling_strategy="sequential", **options))
 
 
+def a_mean_and_hidden_states_of_routed_teachers(at):
+    """With a source for each prompt's rows, which lie on several ranks."""
+    mean = [{"model": str(at.zoo / "teacher"), "weight": 2}, {"kind": "ema", "weight": 1}]
+    teachers = [{"id": "mean", "teachers": mean}, {"id": "wide", "model": str(at.zoo / "wide_teacher")}]
+    options = {"teachers": teachers, "teacher_sharding": "shard", "hidden_weight": 0.3, "learning_rate": 0.05}
+    options |= {"lmbda": 0.5, "num_generations": 2, "temperature": 0.0, "train_sampling_strategy": "sequential"}
+    extra = {"eval_dataset": with_teachers(chats(5, 1), ["mean", "wide"])}
+    return outcome(at.gkd("tied", None, with_teachers(chats(9), ["mean", "mean", "wide"]), extra, **options))
+
+
 def a_sharded_teacher_with_another_tokenizer(at):
     """Beside one with the student's. Both write too, and one rank's micro-batch often has no row for one of them."""
     teachers = {"other": str(at.zoo / "other_family"), "same": str(at.zoo / "teacher")}
@@ -509,6 +519,7 @@ SEQ2SEQ = [t5_with_hidden_states, bart_lora_sampling_while_sharded, resume_t5]
 TEACHERS = [
     every_kind_of_teacher_at_once,
     routed_teachers_write_while_sharded,
+    a_mean_and_hidden_states_of_routed_teachers,
     a_sharded_teacher_with_another_tokenizer,
     a_server_that_stays_away_ends_every_rank_with_a_checkpoint,
 ]
@@ -581,6 +592,7 @@ QUICK = {
         memory_is_flat_without_garbage_collection,
         the_weights_that_fsdp_replaces_are_freed,
         routed_teachers_write_while_sharded,
+        a_mean_and_hidden_states_of_routed_teachers,
         images_with_a_trained_tower,
     ],
 }

@@ -38,6 +38,7 @@ WRAPPERS = {
     "prompted": lambda entry, own: {"teachers": [entry | {"prompt_template": "{prompt}"}]},
     "narrowed": lambda entry, own: {"teachers": [entry], "distillation_mode": "topk_logits", "loss_top_k": tiny.VOCAB},
     "prefetching": lambda entry, own: {"teachers": [entry], "micro_batch_tokens": 40, "padding_free": True},
+    "blended": lambda entry, own: {"teachers": [entry | {"weight": 1}, entry | {"weight": 2}]},
     "aligned": lambda entry, own: {"teachers": [entry | {"align_tokenizers": True}]},
 }
 SOURCES = ("local", "ema", "live", "exact", "top_k", "cache")
@@ -46,6 +47,7 @@ CANNOT = {
     ("aligned", "live"),
     ("aligned", "top_k"),
     ("aligned", "cache"),
+    ("blended", "top_k"),
     ("the manual's", "top_k"),
 }
 
