@@ -7,6 +7,7 @@ from typing import Any
 from ..data.messages import Message, reasoning_of
 from .matching import matched
 from .translation import Translation, Translator, Voice
+from .turns import said_in
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ class Retelling:
             if is_plain and message["content"].strip() in target.turns.text(rendered):
                 opening = target.opening * (rendered[: len(target.opening)] == target.opening)
                 return context, self.translator(turn.ids, True, closing, opening)
-            return context, matched(source.vocabulary, turn.ids, target.vocabulary, rendered)
+            return context, matched(source.vocabulary, turn.ids, target.vocabulary, rendered, said_in(message))
         if is_plain:
             return context, self.translator(turn.ids, True, closing, target.opening_after(context))
         written = target.turns.written(message, self.options)
         context = _without_ending(context, written.replaced, target)
-        return context, self._matched(turn, written.text, closing)
+        return context, self._matched(turn, message, written.text, closing)
 
     def after(self, prompt: list[int], turn: Turn) -> list[int]:
         """The turn's ids after a prompt that cannot change. If that has closed the reasoning, the turn gets none."""
@@ -49,13 +50,13 @@ class Retelling:
         if context == prompt:
             return translation.ids
         message = self._parsed(self.translator.source, turn) | {"reasoning_content": ""}
-        return self._matched(turn, self.translator.target.turns.written(message, self.options).text).ids
+        return self._matched(turn, message, self.translator.target.turns.written(message, self.options).text).ids
 
     def _have_the_same_reasoning(self, ours: Turn, theirs: Turn) -> bool:
         """Either template may have dropped it from a data set's turn. Both models must then read the source's."""
         source, target = self.translator.source, self.translator.target
-        is_kept = reasoning_of(self._parsed(source, ours)) in target.turns.text(theirs.ids)
-        return is_kept and reasoning_of(self._parsed(target, theirs)) in source.turns.text(ours.ids)
+        is_kept = _shows_reasoning(target.turns.text(theirs.ids), self._parsed(source, ours))
+        return is_kept and _shows_reasoning(source.turns.text(ours.ids), self._parsed(target, theirs))
 
     def _parsed(self, voice: Voice, turn: Turn) -> Message:
         end = voice.end_of(turn.ids)
@@ -63,12 +64,28 @@ class Retelling:
         opening, ending = voice.turns.text(voice.opening), voice.turns.text(voice.ending)
         return message | {"content": message["content"].removeprefix(opening).removesuffix(ending)}
 
-    def _matched(self, turn: Turn, text: str, closing: Sequence[int] = ()) -> Translation:
-        source, target = self.translator.source, self.translator.target
-        ids = target.turns.tokenizer.encode(text, add_special_tokens=False)
+    def _matched(self, turn: Turn, message: Message, text: str, closing: Sequence[int] = ()) -> Translation:
+        source, target, said = self.translator.source, self.translator.target, said_in(message)
+        ids = _encoded(target, text, said)
         end = target.end_of(ids)
         ids = ids[:end] + list(closing or ids[end : end + 1] or [target.stop])
-        return matched(source.vocabulary, turn.ids, target.vocabulary, ids)
+        return matched(source.vocabulary, turn.ids, target.vocabulary, ids, said)
+
+
+def _encoded(voice: Voice, text: str, said: list[str]) -> list[int]:
+    """A stop token's name in what is `said` stays text, and does not end the turn."""
+    stops, ids = [voice.turns.text([stop]) for stop in voice.vocabulary.stops], []
+    for own in said:
+        if own in text and any(stop in own for stop in stops):
+            before, _, text = text.partition(own)
+            ids += voice.turns.tokenizer.encode(before, add_special_tokens=False) + voice.vocabulary.cut(own.encode())
+    return ids + voice.turns.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _shows_reasoning(text: str, message: Message) -> bool:
+    """Not only where the rest of the message has the same words."""
+    reasoning = reasoning_of(message)
+    return not reasoning or text.count(reasoning) > sum(each.count(reasoning) for each in said_in(message)[1:])
 
 
 def _is_plain(voice: Voice, turn: Turn, message: Message) -> bool:

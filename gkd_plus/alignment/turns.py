@@ -18,7 +18,7 @@ from ..data.messages import Message, RowError, reasoning_of
 from ..generation.toolbox import learn_to_parse
 
 _QUESTION = {"role": "user", "content": "Question"}
-_REASONING, _CONTENT = "GKD7QR", "GKD7QC"
+_REASONING, _CONTENT, _CALL = "GKD7QR", "GKD7QC", "GKD7QF"
 
 
 @dataclass(frozen=True)
@@ -70,22 +70,22 @@ class TurnFormat:
         return {"role": "assistant", "content": content, "reasoning_content": reasoning.strip(), **calls}
 
     def written(self, turn: Message, kwargs: Mapping[str, Any]) -> Written:
-        """Calls that the template cannot show are written as JSON, after the content."""
+        """Calls are written as JSON after the content, unless the template shows both."""
         calls = [call["function"] for call in turn.get("tool_calls", ())]
         with suppress(RowError):
-            written = self._written(turn, kwargs)
-            if all(call["name"] in written.text for call in calls):
-                return written
+            marks = [_CALL, *[_CONTENT] * bool(turn["content"].strip())]
+            if not calls or all(mark in self._chat(_marked(turn), kwargs).text for mark in marks):
+                return self._written(turn, kwargs)
         lines = [turn["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
         content = "\n".join(filter(None, lines))
         return self._written({"role": "assistant", "content": content, "reasoning_content": reasoning_of(turn)}, kwargs)
 
     def _written(self, turn: Message, kwargs: Mapping[str, Any]) -> Written:
-        reasoning, turn = reasoning_of(turn), {key: value for key, value in turn.items() if value or key == "content"}
-        chat = self._chat(turn, kwargs)
+        reasoning, chat = reasoning_of(turn), self._chat(turn, kwargs)
         start = chat.spans_of(chat.answers)[0][0]
         text, replaced = chat.text[start:], chat.prompt[start:]
-        if reasoning not in text or (replaced.rstrip().endswith("<think>") and "</think>" not in text):
+        is_dropped = reasoning and _REASONING not in self._chat(_marked(turn), kwargs).text
+        if is_dropped or (replaced.rstrip().endswith("<think>") and "</think>" not in text):
             # The template has no place for reasoning, or leaves it out of a finished turn.
             frame = self._chat({"role": "assistant", "content": _CONTENT}, kwargs)
             if frame.text[start:].lstrip().startswith(_CONTENT):
@@ -97,6 +97,23 @@ class TurnFormat:
         return Written(text, replaced)
 
     def _chat(self, turn: Message, kwargs: Mapping[str, Any]) -> Chat:
+        turn = {key: value for key, value in turn.items() if value or key == "content"}
         chat = self._encoder.conversation_draft([_QUESTION, turn], dict(kwargs)).chat
         assert chat is not None
         return chat
+
+
+def _marked(turn: Message) -> Message:
+    """With a mark for each part, to see which of them a template shows. A part's own text may stand in another too."""
+    calls = [call | {"function": call["function"] | {"name": _CALL}} for call in turn.get("tool_calls", ())]
+    texts = {"content": turn["content"].strip() and _CONTENT, "reasoning_content": reasoning_of(turn) and _REASONING}
+    return {"role": "assistant", **texts, "tool_calls": calls}
+
+
+def said_in(turn: Message) -> list[str]:
+    """What is the turn's own, and no template's: its reasoning, its content, and its calls' names and values."""
+    said = [reasoning_of(turn), turn["content"]]
+    for call in turn.get("tool_calls", ()):
+        arguments = call["function"].get("arguments")
+        said += [call["function"]["name"], *(arguments.values() if isinstance(arguments, dict) else [arguments])]
+    return [text for each in said if each is not None and (text := str(each).strip())]

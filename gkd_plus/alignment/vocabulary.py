@@ -41,6 +41,8 @@ class Vocabulary:
                 self.pieces[i] = bytes(_BYTE_OF[character] for character in name)
         self._order = np.array(sorted(range(head), key=self.pieces.__getitem__))
         self._sorted = [self.pieces[i] for i in self._order]
+        for token in description["added_tokens"]:
+            token["special"] |= token["id"] in self.stops
         self._cutter = Tokenizer.from_str(json.dumps(_within_a_text(description)))
         self._cutter.encode_special_tokens = True  # Text that spells a special token stays text.
 

@@ -1,5 +1,6 @@
 """Over pairs of TRL's templates, a model reads what its own template makes of the other's turn."""
 
+import json
 import re
 from functools import cache
 
@@ -114,3 +115,35 @@ def test_a_teachers_turn_follows_the_students_prompt_in_the_students_syntax(stud
     prompt, wanted = own_turn(student, "both" if thinks else "call")
     ids = Retelling(Translator(voice("gemma4"), voice(student)), {}).after(prompt, own_turn("gemma4", "both")[1])
     assert squeezed(student, prompt + ids) == squeezed(student, wanted.context + wanted.ids)
+
+
+def retold(text, theirs):
+    """What that template's model reads of a Qwen3 sample, and the share of the sample's own tokens that is linked."""
+    tokenizer = with_template("qwen3")
+    turn = Turn([*tokenizer.encode(text, add_special_tokens=False), voice("qwen3").stop], own_turn("qwen3", "call")[0])
+    _, told = Retelling(Translator(voice("qwen3"), voice(theirs)), {})(turn, own_turn(theirs, "content")[0])
+    share = sum(len(link.source) for link in told.links) / (len(turn.ids) - told.of_template)
+    return with_template(theirs).decode(told.ids), share
+
+
+def test_no_part_is_lost_because_another_has_its_words():
+    call = f"<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call>"
+    for theirs in filter(lambda name: "deepseek" not in name, distinct()):  # Theirs do not end a turn that has a call.
+        read, _ = retold(f"I will lookup.\n{call}", theirs)
+        assert "I will lookup." in read and "green valley" in read, theirs
+        assert retold("<think>\nriver\n</think>\n\ndog river", theirs)[0].count("river") == 2, theirs
+
+
+def test_content_that_gets_no_signal_lowers_the_share():
+    call = f"<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call>"
+    assert retold(f"the red house\n{call}", "gemma4")[1] < 0.9 < retold(f"the red house\n{call}", "qwen2_5")[1]
+
+
+def test_the_name_of_the_readers_stop_token_stays_text():
+    read, share = retold("<think>\nred <end_of_turn> blue\n</think>\n\ndog bird", "gemma3")
+    assert "blue" in read and "dog bird" in read and share > 0.8
+
+
+def test_a_long_loop_is_linked_whole():
+    read, share = retold(f"<think>\n{'1, ' * 3000}2\n</think>\n\ndog bird", "gptoss")
+    assert read.count("1, ") == 3000 and share == 1
