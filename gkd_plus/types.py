@@ -253,7 +253,8 @@ class Teacher:
             found |= {
                 f"teachers/{name}": each for name, each in takewhile(lambda x: isinstance(x[1], Teacher), members)
             }
-        return found
+        folders = {id(each): folder for folder, each in found.items()}  # One that is held twice counts once.
+        return {folder: found[folder] for folder in folders.values()}
 
     def walk(self) -> Iterator["Teacher"]:
         """This teacher, and all that lie within it."""

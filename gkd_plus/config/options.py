@@ -33,9 +33,12 @@ def checked_columns(columns: dict[str, str] | str | None, known: list[str] = COL
     return cast(dict[str, str] | None, columns)
 
 
-def _listed(given: Any) -> Any:
+def _listed(given: Any, name: str) -> Any:
     """A flag gives a list as JSON."""
-    return json.loads(given) if isinstance(given, str) and given.lstrip().startswith(("[", "{")) else given or None
+    try:
+        return json.loads(given) if isinstance(given, str) and given.lstrip().startswith(("[", "{")) else given or None
+    except ValueError as error:
+        raise ValueError(f"`{name}` is not valid JSON ({error}). Put its keys and texts in double quotes.") from None
 
 
 @dataclass(kw_only=True)
@@ -79,7 +82,7 @@ class TeacherNameOptions:
     )
 
     def _check(self) -> None:
-        self.teachers = _listed(self.teachers)
+        self.teachers = _listed(self.teachers, "teachers")
 
 
 @dataclass(kw_only=True)
@@ -197,7 +200,7 @@ class TokenOptions(VisionOptions, HiddenOptions, TeacherKindOptions, TeacherName
 
     def _check(self) -> None:
         checked_columns(self.dataset_columns)
-        self.terms, given = _listed(self.terms), str(self.micro_batch_tokens)
+        self.terms, given = _listed(self.terms, "terms"), str(self.micro_batch_tokens)
         if given.lower() == "none":  # A flag then unsets what a recipe has.
             self.micro_batch_tokens = None
         elif given.isdecimal() and int(given):

@@ -20,7 +20,7 @@ from ..vision.reading import without_marks
 from .options import TokenArguments, checked_columns
 from .sampling_options import GenerationOptions
 from .specs import RolloutSpec, TermSpec
-from .teacher_entries import TeacherEntry
+from .teacher_entries import TeacherEntry, sources_of
 
 if TYPE_CHECKING:
     from ..teachers.spec import Source, TeacherSpec
@@ -33,7 +33,7 @@ class Plan:
     student_kwargs: dict[str, Any]
     student_is_named: bool  # We load it, so nobody can have changed it since.
     processing_class: PreTrainedTokenizerBase | ProcessorMixin
-    entries: list[TeacherEntry]  # Of the sources.
+    listed: list[TeacherEntry]  # The teachers as the options give them. Some may be made of others.
     teacher: "TeacherSpec"
     compatibility: Compatibility
     terms: list[TermSpec] = field(default_factory=list)
@@ -71,6 +71,10 @@ class Plan:
     @property
     def is_seq2seq(self) -> bool:
         return bool(self.student.config.is_encoder_decoder)
+
+    @property
+    def entries(self) -> list[TeacherEntry]:
+        return list(sources_of(self.listed))
 
     @property
     def has_teacher(self) -> bool:

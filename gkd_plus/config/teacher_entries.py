@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ..core.own_code import OwnPart
 from ..types import Teacher
 from .declaring import check_range, refuse_first
-from .options import TeacherNameOptions
+from .options import TeacherKindOptions, TeacherNameOptions
 
 ModelSource: TypeAlias = str | Path | PreTrainedModel  # A name, a folder or a loaded model.
 TeacherSource: TypeAlias = ModelSource | Teacher | Mapping[str, ModelSource | Teacher]
@@ -24,7 +24,7 @@ _NAMING = {
     "server_url": "teacher_model_server_url",
     "kind": "teacher_model_kind",
 }
-_ANY: Needs = "a teacher that is not a list of others", lambda entry: not entry.teachers
+_ANY: Needs = "a single teacher", lambda entry: not entry.teachers
 _NAMED: Needs = (
     "a teacher that is given by name and not already loaded",
     lambda entry: isinstance(entry.model, str) or entry.cache,
@@ -155,6 +155,8 @@ def _read(own: dict[str, Any], flat: dict[str, Any], cache: Path | None, used: s
     for name in own.keys() - SETTINGS.keys():
         close = difflib.get_close_matches(str(name).removeprefix("teacher_"), SETTINGS, 1, 0.4)
         hint = f"Did you mean `{close[0]}`?" if close else f"The settings are {list(SETTINGS)}."
+        shared = f"teacher_{name}" in {each.name for each in fields(TeacherKindOptions)}
+        hint = f"Set `teacher_{name}` for all of them." if shared else hint
         raise ValueError(f"`{name}` is not a setting of a teacher. {hint}")
     inner = tuple(_read_list(own["teachers"], flat, cache, used)) if "teachers" in own else ()
     is_cached = not (inner or (own.get("import_path") and "model" not in own))
@@ -163,7 +165,8 @@ def _read(own: dict[str, Any], flat: dict[str, Any], cache: Path | None, used: s
     for name, setting in SETTINGS.items():  # In order, since a setting may need an earlier one.
         what, applies = setting.metadata["needs"]
         if own.get(name, setting.default) != setting.default and not applies(entry):
-            raise ValueError(f"`{name}` has no effect without {what}. Leave it out.")
+            fix = "Move it to the teachers in its list" if inner else "Leave it out"
+            raise ValueError(f"`{name}` has no effect without {what}. {fix}.")
         if name in flat and applies(entry):
             entry = replace(entry, **{name: own.get(name, flat[name])})
             used.add(name)

@@ -94,7 +94,7 @@ class OwnPart:
         try:
             inspect.signature(self.kind).bind(*inner, **self.options)
         except TypeError as error:
-            given = f"{'what it wraps as `inner`, and ' * len(inner)}the `options` {list(self.options)}"
+            given = f"{'what it wraps as its first argument, and ' * len(inner)}the `options` {list(self.options)}"
             raise ValueError(f"The {self.role} {self.import_path!r} cannot be made from {given}: {error}.") from None
 
     def made(self, *inner: object) -> Any:

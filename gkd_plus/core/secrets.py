@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from os import PathLike
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -22,10 +23,12 @@ def _shown(name: str, value: Any) -> Any:
     is_secret = (
         name in PROMPTS
         or f"teacher_{name}" in PROMPTS
+        or name == "teachers"  # As JSON, which may hold a prompt.
         or _SECRET_NAME.fullmatch(name)
         or (isinstance(value, str) and _LOGIN.match(value))
     )
-    if is_secret and value and isinstance(value, str | Mapping):
+    is_loaded = name == "model" and not isinstance(value, str | PathLike | None)  # A teacher, with all its weights.
+    if is_loaded or (is_secret and value and isinstance(value, str | Mapping)):
         return HIDDEN
     if type(value) in (list, tuple):
         return type(value)(_shown(name, each) for each in value)

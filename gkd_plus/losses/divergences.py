@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..core.own_code import loaded
+from ..core.own_code import OwnPart, loaded
 
 TINY = 1e-37  # Floor of a mixture's probability, so that its logarithm stays finite where both sides underflow.
 _LEAST_LOG = -1e4  # What a user's divergence gets in the place of -inf.
@@ -85,6 +85,8 @@ DIVERGENCES = tuple(FORMULAS)
 def _own_formula(import_path: str) -> Formula:
     """Of a user's class or function, which takes `log_q` and `log_p`. Autograd finds its gradient."""
     found = loaded(import_path, "divergence")
+    if isinstance(found, type):
+        OwnPart("divergence", import_path, {}).check(["__call__"])
     function = found() if isinstance(found, type) else found
 
     def compute(q: Tensor, log_q: Tensor, p: Tensor, log_p: Tensor, share: float) -> tuple[Tensor, Tensor]:

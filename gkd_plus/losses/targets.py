@@ -48,6 +48,13 @@ class Targets:
         """With its own copy of any head. `heads` holds those copies, so that many micro-batches share them."""
         return self
 
+    def log_softmax(self) -> Tensor:
+        """`[tokens, vocab]` in fp32, all at once. The built-in losses never hold that much."""
+        raise ValueError(
+            "A teacher or a term of your own calls `log_softmax()`, which needs one model's whole distribution over "
+            "the student's tokens. A top-k server, `align_tokenizers`, and routed or weighted teachers give none."
+        )
+
     def targets_log_probs(self) -> Tensor:
         """`[targets]`: of each target's own token, if that is all that it holds."""
         raise ValueError("`sampled_token` needs a teacher that gives its log-probability of each target alone.")
@@ -76,7 +83,6 @@ class Projection(Targets):
         return self.vocab * self.hidden.element_size()
 
     def log_softmax(self) -> Tensor:
-        """`[tokens, vocab]` in fp32, all at once. The built-in losses never hold that much."""
         raw = self.hidden if self.weight is None else F.linear(self.hidden.to(self.weight), self.weight, self.bias)
         return Logits(raw, self.squash).log_probs()
 

@@ -1,5 +1,6 @@
 """What a checkpoint's run trained on, so that a resume with anything else is refused or named."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -11,6 +12,7 @@ from transformers import TrainingArguments
 
 from ..config.declaring import OnResume, declared
 from ..config.plan import Plan
+from ..config.teacher_entries import SETTINGS, TeacherEntry
 from ..core import data_rules
 from ..core.distributed import note, world_size
 from ..core.formats import read_versioned, versioned
@@ -31,7 +33,7 @@ _FREE = """
     loss_type router_aux_loss_coef generation_kwargs load_best_model_at_end metric_for_best_model greater_is_better
 """.split()
 _LENGTH, _DATA, _CHECKSUM = "the length of the schedule", "the training data", "a text with the checksum "
-_OWN_PARTS = "the checksum of `terms`, `rollout` and the teachers' weights"
+_OWN_PARTS = "the checksum of `terms`, `rollout` and the teachers' `weight` and `options`"
 _TOKENS = ("input_ids", "labels", "prompt_ids")
 _SAMPLED_ROWS = 1000
 
@@ -84,8 +86,9 @@ def loaded_teacher_settings(teacher: nn.Module | None) -> dict[str, str]:
 def teacher_settings(plan: Plan, dataset: Rows) -> dict[str, str]:
     """A teacher may be moved, and may be live in one run and cached in the next."""
     settings = _column_settings(dataset, [name for check in plan.teacher.row_checks(plan) for name in check.columns])
-    for route in plan.teacher.routes():
-        entry, fingerprint = route.reader.source.entry, route.reader.source.fingerprint()
+    ids = [entry.id for entry in plan.entries]
+    for number, source in enumerate(plan.sources):
+        entry, fingerprint = source.entry, source.fingerprint()
         own = {
             f"the teacher's {key}": fingerprint[key]
             for key in ("dtype", "quantization", "options")
@@ -93,14 +96,35 @@ def teacher_settings(plan: Plan, dataset: Rows) -> dict[str, str]:
         }
         own |= {"the checksum of the teacher": fingerprint["content"]} if "content" in fingerprint else {}
         own |= loaded_teacher_settings(entry.model if isinstance(entry.model, nn.Module) else None)
-        if plan.args.teachers:  # The flat options are recorded under their own names.
-            context = entry.use_privileged_context and entry.privileged_context_column
-            own["the checksum of the teacher's kind and prompts"] = _checksum(
-                [entry.kind, entry.system_prompt, entry.prompt_template, context]
-            )
-        settings |= {name if entry.id is None else f"{name} (`{entry.id}`)": value for name, value in own.items()}
-    weights = [route.weight for route in plan.teacher.routes() if route.weight != 1]
-    return settings | {_OWN_PARTS: _checksum([plan.args.terms, plan.args.rollout, weights])}
+        which = f" (number {number + 1})" if ids.count(entry.id) > 1 else "" if entry.id is None else f" (`{entry.id}`)"
+        settings |= {name + which: value for name, value in own.items()}
+    own_parts = [plan.args.terms, plan.args.rollout, _weights_and_options(plan.listed)]
+    settings |= {"the list of teachers": _outline(plan.listed), _OWN_PARTS: _checksum(own_parts)}
+    return settings | _as_flat_options(plan.entries) if plan.args.teachers else settings
+
+
+def _outline(entries: Sequence[TeacherEntry]) -> str:
+    """Their ids, their classes and how they nest."""
+    described = []
+    for entry in entries:
+        words = [entry.id and f"`{entry.id}`:", entry.import_path and entry.import_path.rpartition(":")[2]]
+        words += [_outline(entry.teachers) if entry.teachers else entry.kind or "a teacher"]
+        described.append(" ".join(filter(None, words)))
+    return f"[{', '.join(described)}]"
+
+
+def _weights_and_options(entries: Sequence[TeacherEntry]) -> list[object]:
+    return [(entry.weight, entry.options, _weights_and_options(entry.teachers)) for entry in entries]
+
+
+def _as_flat_options(entries: Sequence[TeacherEntry]) -> dict[str, str]:
+    """So that a teacher is the same, whether `teachers` or the flat options name it."""
+    kinds = {entry.id: entry.kind for entry in entries if entry.kind}
+    options: dict[str, object] = {"teacher_model_kind": kinds.get(None, kinds or None)}
+    for name in ("system_prompt", "prompt_template", "use_privileged_context", "privileged_context_column"):
+        values = [getattr(entry, name) for entry in entries]
+        options[SETTINGS[name].metadata["flat"]] = values[0] if len(set(values)) == 1 else values
+    return _with_prompts_hashed({f"`{name}`": str(value) for name, value in options.items()})
 
 
 def _checksum(value: object) -> str:

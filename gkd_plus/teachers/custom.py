@@ -19,7 +19,8 @@ class Custom(TeacherSpec):
 
     @property
     def provides(self) -> frozenset[str]:
-        return self.part.kind.provides_around([each.provides for each in self.inner])
+        inner = [each.provides for each in self.inner]
+        return self.part.kind.provides_around(inner * 2 if self.takes_list else inner)  # A list of one is like any.
 
     def check(self, plan: Plan) -> None:
         if not (isinstance(self.part.kind, type) and issubclass(self.part.kind, Teacher)):
@@ -29,7 +30,13 @@ class Custom(TeacherSpec):
     def build(self, plan: Plan, loaded: Loaded) -> Teacher:
         inner = [each.build(plan, loaded) for each in self.inner]
         with together():
-            return self.part.made(inner) if self.takes_list else self.part.made(*inner)
+            teacher = self.part.made(list(inner)) if self.takes_list else self.part.made(*inner)
+            if {id(each) for each in inner} - {id(each) for each in teacher.walk()}:
+                raise ValueError(
+                    f"The teacher {self.part.import_path!r} hides a teacher that it was given, which would then be "
+                    "neither updated nor saved. Keep each in an attribute, alone or in one list or dict of teachers."
+                )
+        return teacher
 
 
 class OwnSource(Source):

@@ -27,6 +27,15 @@ from .wrappers.prefetching import PrefetchingTeacher
 @dataclass(frozen=True, eq=False)
 class Local(Source):
     PART = LocalTeacher
+    TITLE = "A teacher in the job"
+    REFUSALS = {
+        "`processor_kwargs` has no effect without images, and a teacher that takes them. Leave it out.": (
+            lambda spec, plan: (
+                spec.entry.processor_kwargs not in (None, plan.args.teacher_processor_kwargs)
+                and not spec.info.image_inputs
+            )
+        )
+    }
 
     @classmethod
     def look_up(cls, entry: TeacherEntry, plan: Plan) -> Self:

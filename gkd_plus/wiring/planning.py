@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from ..config.options import TokenArguments, checked_columns
 from ..config.plan import Plan
 from ..config.specs import RolloutSpec, StepSpec, TermSpec
-from ..config.teacher_entries import ModelSource, TeacherEntry, sources_of
+from ..config.teacher_entries import ModelSource, TeacherEntry
 from ..core.distributed import main_first, note
 from ..core.launch import refuse_data_parallel
 from ..data.formats import read_example
@@ -55,11 +55,11 @@ def make_plan(
 
     def planned() -> Plan:
         plan = _plan_student(args, str(model) if isinstance(model, Path) else model, processing_class, seq2seq, data)
-        plan.entries = list(sources_of(entries))
+        plan.listed = list(entries)
         if trains and (entries or plan.generation is not None):  # Otherwise TRL's own step may train.
             refuse_data_parallel(args)
             WholeRun().check(plan)
-        plan_teachers(plan, entries)
+        plan_teachers(plan)
         _plan_own_code(plan)
         for spec in plan.teacher.walk():
             spec.check(plan)

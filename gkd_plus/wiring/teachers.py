@@ -22,19 +22,19 @@ from ..vision.processors import ready_teacher_for_images
 Sources = dict[TeacherEntry, Source]
 
 
-def plan_teachers(plan: Plan, entries: Sequence[TeacherEntry]) -> None:
+def plan_teachers(plan: Plan) -> None:
     """Gives the plan its `teacher`, and what the student has in common with it."""
     student, sources = plan.student, {entry: _source(entry, plan) for entry in plan.entries}
     models = [(source, info) for source in sources.values() if (info := source.other_model)]
     for source, info in models if student.image_inputs else ():
         ready_teacher_for_images(info, source.entry, source.kwargs, student)
     plan.compatibility = check_all(student, [info for source, info in models if not source.entry.align_tokenizers])
-    if not plan.is_seq2seq and (plan.has_turns or entries):
+    if not plan.is_seq2seq and (plan.has_turns or sources):
         settle_chat_template(student, plan.compatibility)
     if student.image_inputs is not None:  # It is the processor that is saved.
         student.image_inputs.processor.chat_template = student.tokenizer.chat_template
-    if entries:
-        plan.teacher = _whole_list(entries, sources, plan)
+    if sources:
+        plan.teacher = _whole_list(plan.listed, sources, plan)
 
 
 def _source(entry: TeacherEntry, plan: Plan) -> Source:

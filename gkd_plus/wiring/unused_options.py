@@ -31,6 +31,10 @@ def _has_top_k(plan: Plan) -> bool:
     return mode == "topk_logits" or (mode != "sampled_token" and not all(each.is_whole for each in plan.sources))
 
 
+def _trains_on_given_answers(plan: Plan) -> object:
+    return not plan.generates or plan.options.lmbda < 1 or plan.args.rollout
+
+
 def _teacher_takes_images(plan: Plan) -> bool:
     return any(each.other_model and each.other_model.image_inputs for each in plan.sources)
 
@@ -80,7 +84,7 @@ OF_A_PLAN = [  # For a trainer that has a step.
     Demand("chat_template_kwargs", "a causal student", lambda plan: not plan.is_seq2seq),
     Demand("loss_type truncation_mode eval_packing", "SFTTrainer", lambda plan: not plan.generation),
     Need("completion_only_loss assistant_only_loss pad_token", "SFTTrainer", lambda plan: not plan.generation),
-    Need("ce_weight seq_kd loss_on", "an `lmbda` below 1", lambda plan: not plan.generates or plan.options.lmbda < 1),
+    Need("ce_weight seq_kd loss_on", "an `lmbda` below 1, other than in evaluation", _trains_on_given_answers),
     Need("use_vllm", "an `lmbda` above 0", lambda plan: plan.options.lmbda > 0),
     Need(
         "temperature", "samples in training", lambda plan: plan.generates or hasattr(plan.args, "cache_implementation")

@@ -1,13 +1,14 @@
 """`teachers`, in which each has settings of its own, and the parts that a recipe names."""
 
 import json
+import pickle
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from gkd_plus import EmbeddingConfig, EmbeddingTrainer, SFTConfig, SFTTrainer, divergence_loss
+from gkd_plus import EmbeddingConfig, EmbeddingTrainer, GKDConfig, SFTConfig, SFTTrainer, divergence_loss
 from gkd_plus.cli.main import run
 from tests import seeing, tiny
 from tests.ranks.launch import ROOT
@@ -15,6 +16,17 @@ from tests.server import serving
 from tests.test_docs import blocks
 
 ROWS = [row | {"teacher_id": name} for row, name in zip(tiny.chats(4), "abba", strict=True)]
+HOLDERS = """
+class Twice(Mean):
+    def __init__(self, teachers):
+        self.teachers, self.last = teachers, teachers[-1]
+
+class Hiding(Teacher):
+    provides = frozenset({LOGITS})
+
+    def __init__(self, teachers):
+        self.pairs = list(enumerate(teachers))
+"""
 
 
 def loss(zoo, folder, rows, student="student", **options):
@@ -148,7 +160,7 @@ def test_every_config_takes_the_list(zoo, tmp_path):
 def own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     broken = "class Wrong:\n    def __call__(self, log_q, log_p):\n        return log_q\n"
-    (tmp_path / "own.py").write_text("\n".join([*blocks(ROOT / "docs/extending.md", "python"), broken]))
+    (tmp_path / "own.py").write_text("\n".join([*blocks(ROOT / "docs/extending.md", "python"), broken, HOLDERS]))
 
 
 def test_the_manuals_recipe_gives_the_plain_update(zoo, tmp_path, own):
@@ -203,6 +215,12 @@ def test_a_divergence_of_ones_own_is_softened_and_takes_ruled_out_tokens(tmp_pat
         ({"teachers": [{"import_path": "own.py:Absent"}]}, "Cannot load the teacher"),
         ({"teachers": [{"import_path": "own.py:Confidence"}]}, "must be a subclass"),
         ({"teachers": [{"model": "M", "import_path": "own.py:Sharpened"}]}, "missing a required argument: 'factor'"),
+        ({"teachers": [{"model": "M", "processor_kwargs": {"size": 8}}]}, "no effect without images"),
+        ({"teachers": [{"kind": "ema", "update_rate": 0.5}]}, "Set `teacher_update_rate`"),
+        ({"teachers": [{"teachers": [{"model": "M"}], "system_prompt": "a"}]}, "Move it to the teachers in its list"),
+        ({"teachers": "[{model: M}]"}, "`teachers` is not valid JSON"),
+        ({"teachers": [{"import_path": "own.py:Mean", "teachers": [{"model": "M"}]}], "hidden_weight": 1}, "states"),
+        ({"divergence": "own.py:Confidence"}, "cannot be made from"),
         ({"terms": ["own.py:HalfAnswers"]}, "must be a class that has"),
         ({"terms": [{"import_path": "own.py:Confidence", "weight": 1}]}, "options"),
         ({"rollout": "own.py:Confidence"}, "must be a class that has"),
@@ -214,3 +232,53 @@ def test_a_mistake_is_named_before_any_weights_load(zoo, tmp_path, own, monkeypa
     options = json.loads(json.dumps(options).replace('"M"', json.dumps(str(zoo / "tied"))))
     with pytest.raises(ValueError, match=message):
         tiny.gkd(zoo, tmp_path / "out", teacher=None if "teachers" in options else "tied", **options)
+
+
+def test_an_inner_teacher_is_updated_once_however_it_is_held_or_else_refused(zoo, tmp_path, own):
+    def losses(name):
+        entry = {"import_path": f"own.py:{name}", "teachers": [{"model": str(zoo / "tied")}, {"kind": "ema"}]}
+        options = {"teachers": [entry], "max_steps": 3, "teacher_update_rate": 0.5}
+        trainer = tiny.gkd(zoo, tmp_path / name, teacher=None, **options)
+        trainer.train()
+        return tiny.logged(trainer, "loss")
+
+    assert losses("Twice") == losses("Mean")
+    with pytest.raises(ValueError, match="hides a teacher"):
+        losses("Hiding")
+
+
+def test_a_resume_knows_its_teachers_however_they_are_named(zoo, tmp_path, own):
+    first, second = ({"model": str(zoo / name)} for name in ("tied", "tied_teacher"))
+
+    def means(*inner):
+        lists = {"a": inner, "b": [first, second]}
+        return [{"id": name, "import_path": "own.py:Mean", "teachers": list(each)} for name, each in lists.items()]
+
+    flat = {"teacher_model_name_or_path": first["model"]}
+    alike = [  # Each group has spellings of one set of teachers.
+        [flat, {"teachers": [first]}],
+        [flat | {"teacher_system_prompt": "cat"}, {"teachers": [first | {"system_prompt": "cat"}]}],
+        [{"teacher_model_kind": "ema"}, {"teachers": [{"kind": "ema"}]}],
+        [{"teachers": means(first, second)}],
+        [{"teachers": means(second, second)}],
+    ]
+
+    def trainer(folder, options):
+        return tiny.gkd(
+            zoo, folder, teacher=None, data=ROWS, max_steps=2, save_strategy="steps", save_steps=1, **options
+        )
+
+    for number, group in enumerate(alike):
+        trainer(tmp_path / str(number), group[0]).train()
+        checkpoint = str(tmp_path / f"{number}/checkpoint-1")
+        trainer(tmp_path / str(number), group[-1]).train(checkpoint)
+        for other in (each[-1] for each in alike if each is not group):
+            with pytest.raises(ValueError, match="Put that back"):
+                trainer(tmp_path / str(number), other).train(checkpoint)
+
+
+def test_a_stored_config_holds_neither_a_loaded_teacher_nor_a_prompt_in_json(tmp_path):
+    args = GKDConfig(str(tmp_path), **tiny.QUIET, teachers=[{"model": tiny.model()}])
+    assert pickle.loads(pickle.dumps(args)).teachers == json.loads(args.to_json_string())["teachers"]
+    args.teachers = '[{"kind": "live", "system_prompt": "marker"}]'
+    assert "marker" not in str(args)
