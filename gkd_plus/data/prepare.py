@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow.compute as pc
@@ -13,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from ..core.distributed import main_first
 from ..vision.reading import storable
 from .encode.encoder import Encoded, Encoder, naming, refuse_unshared
-from .formats import FORMATS, Item, cells_of, unpack
+from .formats import FORMATS, Item, cells_of, read_example, unpack
 from .summary import FINDINGS, STREAM_ROWS, reporting_stream, summarized
 
 _PER_TOKEN = "per_token_json"
@@ -126,6 +128,15 @@ def undecoded(dataset: Rows) -> Rows:
         elif isinstance(feature, List) and isinstance(feature.feature, Image):
             dataset = dataset.cast_column(name, List(Image(decode=False)))
     return dataset
+
+
+def has_turns(dataset: Rows, columns: dict[str, str] | None, text_field: str) -> bool:
+    """Unless its first rows are all seen to be text without a chat template."""
+    rows = [] if dataset is None else list(islice(undecoded(dataset), 100))
+    with suppress(ValueError):
+        found = (read_example(row, columns, text_field) for row in rows)
+        return not rows or any(each is not None and each.messages is not None for each in found)
+    return True
 
 
 def rows_at_once(dataset: Dataset) -> int:

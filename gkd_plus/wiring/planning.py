@@ -1,8 +1,6 @@
 """Makes a run's `Plan` from its options, configs and tokenizers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -13,8 +11,7 @@ from ..config.specs import RolloutSpec, StepSpec, TermSpec
 from ..config.teacher_entries import ModelSource, TeacherEntry
 from ..core.distributed import main_first, note
 from ..core.launch import refuse_data_parallel
-from ..data.formats import read_example
-from ..data.prepare import Rows, undecoded
+from ..data.prepare import Rows, has_turns
 from ..generation.toolbox import learn_to_parse, template_for_tools, toolbox_of
 from ..metrics.functions import resolve_metrics, resolve_rewards
 from ..models.loading.compatibility import check_all, describe
@@ -38,7 +35,6 @@ from .unused_options import OF_A_CONFIG, OF_A_PLAN, WITHOUT_A_TEACHER, unused_op
 
 TERMS: list[type[TermSpec]] = [DivergenceSpec, HiddenSpec, SampledTokensSpec, CustomTerm]
 ROLLOUTS: list[type[RolloutSpec]] = [SampledSpec, CustomRollout, RewardedSpec, ReusedSpec]  # From the inside out.
-_LOOKED_AT = 100  # Rows.
 
 
 def make_plan(
@@ -99,19 +95,10 @@ def _plan_student(
     )
     # An adapter's folder has stop ids of its own, which a plain load does not read.
     base = describe(*student.homes[1], student.tokenizer) if student.homes[1:] else student
-    plan.has_turns, plan.own_stop_ids = _has_turns(data, args), base.own_stop_ids
-    plan.uses_cache = getattr(student.config, "use_cache", True)
-    return plan
-
-
-def _has_turns(data: Sequence[Rows], args: TokenArguments) -> bool:
-    """Unless the first training rows are all seen to have none."""
-    rows = list(islice(undecoded(data[0]), _LOOKED_AT)) if data and data[0] is not None else []
+    plan.own_stop_ids, plan.uses_cache = base.own_stop_ids, getattr(student.config, "use_cache", True)
     columns, text_field = checked_columns(args.dataset_columns), getattr(args, "dataset_text_field", "text")
-    with suppress(ValueError):
-        found = (read_example(row, columns, text_field) for row in rows)
-        return not rows or any(each is not None and each.messages is not None for each in found)
-    return True
+    plan.has_turns = has_turns(data[0] if data else None, columns, text_field)
+    return plan
 
 
 def _plan_own_code(plan: Plan) -> None:
