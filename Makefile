@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip would compile every file of every package. Python compiles the few that are imported, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-fast test-all test-gpu bench-gpu test-oldest lint resolve
+.PHONY: setup demo test test-fast test-all test-gpu bench-gpu study test-oldest lint resolve
 
 setup: .venv/.extras
 
@@ -43,6 +43,10 @@ test-gpu: setup
 
 bench-gpu: setup
 	$(BIN)/python benchmarks/gpu.py
+
+# It runs only what benchmarks/results/study.jsonl lacks.
+study: setup
+	$(BIN)/python -m benchmarks.study
 
 # The core tests, on the lowest version of each dependency that pyproject.toml allows.
 test-oldest: setup

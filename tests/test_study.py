@@ -1,0 +1,60 @@
+"""The study's tasks, its candidates' losses and its intervals. Its runs are timed, and belong to `make study`."""
+
+import random
+from itertools import combinations
+
+import pytest
+import torch
+from scipy.stats import ttest_rel
+from torch.testing import assert_close
+
+from benchmarks.study import candidates, tables
+from benchmarks.study.methods import METHODS
+from benchmarks.study.models import STOP_IDS
+from benchmarks.study.tasks import TASKS, symbols_of, written
+from gkd_plus import divergence_loss
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_no_prompt_stands_in_two_splits_whatever_the_seeds(name):
+    splits = [set(TASKS[name].prompts(split, 5000, n)) for n, split in enumerate(("train", "validation", "test"))]
+    assert {len(each) for each in splits} == {5000}
+    assert not any(one & other for one, other in combinations(splits, 2))
+
+
+@pytest.mark.parametrize(("name", "share"), [("chain", 1.0), ("shuffle", 1.0), ("sort", 0.65)])
+def test_the_answers_that_a_teacher_learns_from_are_right_as_often_as_the_task_says(name, share):
+    task, rng = TASKS[name], random.Random(0)
+    pairs = [(prompt, written(task.answer(symbols_of(prompt), rng))) for prompt in task.prompts("train", 2000, 0)]
+    assert sum(task.is_right(*pair) for pair in pairs) / len(pairs) == pytest.approx(share, abs=0.03)
+    assert not any(task.is_right(prompt, answer + task.symbols[0]) for prompt, answer in pairs)
+
+
+def test_a_right_answer_counts_once():
+    assert TASKS["shuffle"].score("a,b,c,d,e,", ["b,a,c,d,e,", "b,a,c,d,e,", "e,d,c,b,a,", "a,a,c,d,e,"]) == 0.5
+
+
+def test_every_method_has_the_same_number_of_settings_to_choose_from():
+    assert {len(method.settings) for method in METHODS.values()} == {4}
+
+
+def test_pooled_stop_tokens_do_not_differ():
+    logits = torch.randn(5, 9, dtype=torch.float64)
+    swapped = logits.clone()
+    swapped[:, STOP_IDS] = logits[:, STOP_IDS[::-1]]
+    for pooled in (candidates.pooled_forward_kl, candidates.pooled_jsd):
+        assert pooled(logits.log_softmax(-1), swapped.log_softmax(-1)).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(("sureness", "divergence"), [(0.1, "forward_kl"), (50.0, "reverse_kl")])
+def test_the_teachers_entropy_chooses_the_direction(sureness, divergence):
+    student, teacher = torch.randn(5, 9, dtype=torch.float64), sureness * torch.eye(5, 9, dtype=torch.float64)
+    found = candidates.switch_late(student.log_softmax(-1), teacher.log_softmax(-1)).mean()
+    assert_close(found, divergence_loss(student, teacher, divergence=divergence))
+
+
+def test_an_interval_is_that_of_a_paired_test():
+    ours, theirs = [0.5, 0.7, 0.6, 0.9, 0.8], [0.45, 0.6, 0.55, 0.8, 0.78]
+    low, high = ttest_rel(ours, theirs).confidence_interval()
+    found = tables.paired(*([{"curve": [[1.0, score]]} for score in each] for each in (ours, theirs)))
+    assert found == f"**+0.064 ({low:+.3f} to {high:+.3f})**"
