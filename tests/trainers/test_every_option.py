@@ -48,12 +48,12 @@ TESTED_IN = {
     "tests/data": "dataset_columns",
     "tests/defaults": "completion_only_loss",
     "tests": """padding_free pad_to_multiple_of disable_dropout chat_template_kwargs chat_template_path eos_token
-        trust_remote_code router_aux_loss_coef dataset_kwargs shuffle_dataset log_completions cache_implementation
-        predict_with_generate generation_config teacher_model_revision""",
+        trust_remote_code router_aux_loss_coef shuffle_dataset log_completions cache_implementation
+        predict_with_generate generation_config""",
 }
 # TRL's own code reads them, whatever the step.
 LEFT_TO_TRL = {"activation_offloading", "pad_token"}
-TESTED_HERE = {"dataset_text_field", "dataset_num_proc"}
+TESTED_HERE = {"dataset_text_field", "dataset_num_proc", "dataset_kwargs", "teacher_model_revision"}
 CONFIGS = ("GKD", "Distillation", "SFT", "Seq2SeqGKD")
 
 
@@ -120,12 +120,28 @@ def test_every_option_has_its_effect_or_is_named(zoo, tmp_path, kind, caplog):
     assert not ignored
 
 
-def test_a_column_of_text_is_read_by_several_processes(zoo, tmp_path, capsys):
+def test_a_column_of_text_is_read_by_several_processes(zoo, tmp_path, monkeypatch):
+    asked, plain = [], Dataset.map
+    monkeypatch.setattr(Dataset, "map", lambda *x, **options: asked.append(options["num_proc"]) or plain(*x, **options))
     texts = [question for question, _ in tiny.pairs(4)]
     rows = Dataset.from_dict({"words": texts})
     trainer = tiny.gkd(zoo, tmp_path, data=rows, dataset_text_field="words", dataset_num_proc=2)
     assert tiny.tokenizer().batch_decode(list(trainer.train_dataset["input_ids"]), skip_special_tokens=True) == texts
-    assert "num_proc=2" in capsys.readouterr().err
+    assert asked == [2]
+
+
+def test_rows_are_left_as_they_are_on_request(zoo, tmp_path):
+    rows = Dataset.from_dict({"input_ids": [[5, 6, 7]]})
+    assert tiny.gkd(zoo, tmp_path, data=rows).train_dataset.column_names != ["input_ids"]
+    args = gkd_plus.SFTConfig(str(tmp_path), **tiny.SGD, dataset_kwargs={"skip_prepare_dataset": True})
+    assert gkd_plus.SFTTrainer(str(zoo / "student"), args, train_dataset=rows).train_dataset is rows
+
+
+def test_the_teacher_is_loaded_at_its_revision(zoo, tmp_path):
+    args = gkd_plus.DistillationConfig(str(tmp_path), **tiny.SGD, teacher_model_revision="second")
+    models = {"model": str(zoo / "student"), "teacher_model": str(zoo / "tied")}
+    plan = gkd_plus.DistillationTrainer(**models, args=args, train_dataset=tiny.chats(2)).distillation_parts.plan
+    assert plan.sources[0].kwargs["revision"] == "second" and "revision" not in plan.student_kwargs
 
 
 def test_the_options_that_are_left_to_other_tests_are_in_them():
