@@ -58,13 +58,10 @@ def main() -> None:
         untrained = [(task, name) for name in KINDS for task in args.tasks]
         pool.starmap(folder_of, [(TASKS[task], name) for task, name in untrained], chunksize=1)
         _run_missing(pool, [_job(task, name, {}, "test", seed) for task, name in untrained for seed in SEEDS])
-        for name in args.methods:
-            method = METHODS[name]
-            tasks = [task for task in args.tasks if task in method.tasks]
-            trials = [_job(task, name, each, "validation", TUNING_SEED) for task in tasks for each in method.settings]
-            _run_missing(pool, trials)
-            tests = [_job(task, name, chosen_setting(task, name), "test", seed) for task in tasks for seed in SEEDS]
-            _run_missing(pool, tests)
+        cells = [(task, name) for name in args.methods for task in args.tasks if task in METHODS[name].tasks]
+        settings = [(task, name, each) for task, name in cells for each in METHODS[name].settings]
+        _run_missing(pool, [_job(*each, "validation", TUNING_SEED) for each in settings])
+        _run_missing(pool, [_job(*cell, chosen_setting(*cell), "test", seed) for cell in cells for seed in SEEDS])
     print(tables())
 
 

@@ -19,6 +19,7 @@ from .formats import FORMATS, Item, cells_of, read_example, unpack
 from .summary import FINDINGS, STREAM_ROWS, reporting_stream, summarized
 
 _PER_TOKEN = "per_token_json"
+_LOOKED_AT = 100  # Rows, to see whether they have turns.
 _IDS = List(Value("int32"))
 FEATURES = Features(
     {
@@ -132,7 +133,7 @@ def undecoded(dataset: Rows) -> Rows:
 
 def has_turns(dataset: Rows, columns: dict[str, str] | None, text_field: str) -> bool:
     """Unless its first rows are all seen to be text without a chat template."""
-    rows = [] if dataset is None else list(islice(undecoded(dataset), 100))
+    rows = [] if dataset is None else list(islice(undecoded(dataset), _LOOKED_AT))
     with suppress(ValueError):
         found = (read_example(row, columns, text_field) for row in rows)
         return not rows or any(each is not None and each.messages is not None for each in found)

@@ -87,7 +87,7 @@ def test_a_programs_own_handler_is_called_after_the_save(zoo, tmp_path):
 @pytest.mark.parametrize("name", ["GKD", "SFT alone"])
 def test_a_streams_bad_row_loses_no_step(zoo, tmp_path, monkeypatch, name):
     monkeypatch.setattr("gkd_plus.data.summary.STREAM_ROWS", 2)
-    monkeypatch.setattr("gkd_plus.wiring.planning._LOOKED_AT", 2)
+    monkeypatch.setattr("gkd_plus.data.prepare._LOOKED_AT", 2)
     stream = Dataset.from_list(ROWS * 3 + [{"question": None, "answer": "dog"}]).to_iterable_dataset()
     monkeypatch.setattr(Dataset, "from_list", lambda rows: stream)
     trainer = build(name, zoo, tmp_path, **RUN | {"max_steps": 20})

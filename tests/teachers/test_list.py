@@ -134,7 +134,7 @@ def test_a_prompt_and_a_key_stay_private(zoo, tmp_path, monkeypatch):
         }
         trainer = tiny.gkd(zoo, tmp_path, teacher=None, teachers=[entry], save_strategy="steps")
         trainer.train()
-        with pytest.raises(ValueError, match="kind and prompts"):
+        with pytest.raises(ValueError, match="`teacher_system_prompt` was a text with the checksum"):
             changed = [entry | {"system_prompt": "dog"}]
             tiny.gkd(zoo, tmp_path, teacher=None, teachers=changed, max_steps=2).train(resume_from_checkpoint=True)
     assert (
