@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import sys
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -35,10 +36,10 @@ def _done(job: Run) -> Run:
     return job | trial.run(task, METHODS[name], job["setting"], job["split"], job["seed"]) | {"hardware": hardware()}
 
 
-def _run_missing(pool: Any, jobs: list[Run]) -> None:
+def _run_missing(pool: Executor, jobs: list[Run]) -> None:
     known = kept()
     missing = [job for job in jobs if not any(job.items() <= run.items() for run in known)]
-    for run in pool.imap_unordered(_done, missing):
+    for run in pool.map(_done, missing):
         with FILE.open("a") as file:
             file.write(json.dumps(run) + "\n")
         print(*(run[key] for key in ("task", "method", "split", "seed", "setting", "curve")), flush=True)
@@ -54,9 +55,9 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each of which needs a core to itself")
     args = parser.parse_args()
-    with multiprocessing.get_context("spawn").Pool(args.workers, _start_worker) as pool:
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
         untrained = [(task, name) for name in KINDS for task in args.tasks]
-        pool.starmap(folder_of, [(TASKS[task], name) for task, name in untrained], chunksize=1)
+        list(pool.map(folder_of, [TASKS[task] for task, _ in untrained], [name for _, name in untrained]))
         _run_missing(pool, [_job(task, name, {}, "test", seed) for task, name in untrained for seed in SEEDS])
         cells = [(task, name) for name in args.methods for task in args.tasks if task in METHODS[name].tasks]
         settings = [(task, name, each) for task, name in cells for each in METHODS[name].settings]
