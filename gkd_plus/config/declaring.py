@@ -51,6 +51,7 @@ def check_range(owner: object, name: str, low: float, high: float = math.inf) ->
     value = getattr(owner, name)
     if value is not None and not (isinstance(value, int | float) and low <= value <= high and math.isfinite(value)):
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        bounds = "a finite number" if low == -math.inf else bounds
         raise ValueError(f"`{name}` is {value!r}. It must be {bounds}.")
 
 

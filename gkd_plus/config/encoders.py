@@ -31,7 +31,7 @@ def template_defaults(plan: Plan, model: ModelInfo) -> TemplateDefaults:
 def students_encoder(plan: Plan, training: bool) -> Encoder:
     """Without the teachers' checks."""
     args = plan.args
-    always_generates = plan.generates and (args.lmbda == 1 or args.seq_kd)
+    always_generates = plan.generates and (args.seq_kd or (args.lmbda == 1 and not args.cold_start))
     shared: dict[str, Any] = {
         "tokenizer": plan.student.tokenizer,
         "columns": args.dataset_columns,

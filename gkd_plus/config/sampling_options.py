@@ -1,6 +1,7 @@
 """The options of the trainers that sample."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -56,6 +57,11 @@ class RewardOptions:
     )
     reward_funcs: list[str] | None = option(None, "Rewards for the student's samples, given like `eval_metrics`.")
     reward_weights: list[float] | None = option(None, "One for each reward function. Left out, each is 1.")
+    reward_threshold: float | None = option(
+        None,
+        "Fine-tune on each sample whose reward is at least this. Left out, a prompt's samples compete, as in GRPO.",
+        -math.inf,
+    )
     policy_weight: float = option(1.0, "Weight of the policy term, which learns from the rewards.", 0)
     scale_rewards: str = option(
         "group",
@@ -102,6 +108,13 @@ class GenerationOptions(ToolOptions, RewardOptions, TeacherPromptOptions):
 
     lmbda: float = option(0.5, "The share of micro-batches that train on the student's own samples.", 0, 1)
     seq_kd: bool = option(False, "The other micro-batches train on the teacher's samples, not the data set's answers.")
+    cold_start: float = option(
+        0.0,
+        "The share of the steps that come first and only fine-tune: on the data set's answers, or with `seq_kd` on the "
+        "teacher's samples.",
+        0,
+        0.99,
+    )
     temperature: float = option(0.9, "Sampling temperature. It does not enter the loss. 0 is greedy.", 0)
     top_p: float = option(
         1.0, "Sample only from the likeliest tokens that have this much probability together.", 1e-9, 1

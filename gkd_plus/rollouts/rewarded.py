@@ -1,4 +1,4 @@
-"""Gives each of the student's samples an advantage: how its reward compares with its prompt's other samples."""
+"""Gives each of the student's samples an advantage: how much the policy term makes it likelier, by its reward."""
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,13 +18,10 @@ _LEAST_SPREAD = 1e-4
 
 @dataclass
 class RewardedRollout:
-    """A prompt's samples are `group` rows that follow each other, and may lie on several ranks."""
-
     inner: Rollout
     rewards: Callable[[Sequence[Row]], Rewards]
     weights: Mapping[str, float]
-    group: int
-    scale: str  # `group`, `batch` or `none`: whose standard deviation divides an advantage.
+    advantages: Callable[[list[float | None]], list[float]]  # From the rewards of a step's rows on all ranks, in order.
     log: Log
 
     def rows(self, batches: Sequence[list[Row]], step: int) -> list[list[Row]]:
@@ -34,7 +31,7 @@ class RewardedRollout:
         with together():
             totals = iter(self._totals(own))
         everyones, places = in_order(batches, [next(totals) if row.source == "student" else None for row in rows])
-        advantages = self._advantages(everyones)
+        advantages = self.advantages(everyones)
         for index, (row, place) in enumerate(zip(rows, places, strict=True)):
             if row.source == "student":
                 rows[index] = row.with_per_token(ADVANTAGES, [advantages[place]] * len(row.supervised))
@@ -51,7 +48,29 @@ class RewardedRollout:
         self.log("share/without_reward", totals.count(None), len(totals))
         return totals
 
-    def _advantages(self, rewards: list[float | None]) -> list[float]:
+
+@dataclass
+class AtLeast:
+    """A sample that earns the `threshold` is fine-tuned on, and any other is left to the teacher."""
+
+    threshold: float
+    log: Log
+
+    def __call__(self, rewards: list[float | None]) -> list[float]:
+        advantages = [float(reward is not None and reward >= self.threshold) for reward in rewards]
+        self.log("share/rewarded", sum(advantages), len(_given(rewards)))
+        return advantages
+
+
+@dataclass
+class WithinGroups:
+    """As in GRPO, a reward counts against its prompt's others, which are `group` rows that follow each other."""
+
+    group: int
+    scale: str  # `group`, `batch` or `none`: whose standard deviation divides an advantage.
+    log: Log
+
+    def __call__(self, rewards: list[float | None]) -> list[float]:
         advantages, of_batch = [], _spread(_given(rewards))
         for start in range(0, len(rewards), self.group):
             group = rewards[start : start + self.group]
@@ -80,8 +99,10 @@ class RewardedSpec(RolloutSpec):
 
     TITLE = "Rewards"
     REFUSALS = {
-        "A reward counts against those of its prompt's other samples. Set `num_generations` to 2 or more, such as 8. "
-        "To only measure the student, use `eval_metrics`.": lambda spec, plan: plan.options.num_generations < 2,
+        "A reward counts against those of its prompt's other samples. Set `num_generations` to 2 or more, such as 8, "
+        "or a `reward_threshold`. To only measure the student, use `eval_metrics`.": lambda spec, plan: (
+            plan.options.num_generations < 2 and plan.options.reward_threshold is None
+        ),
         "`reward_weights` must have one number for each of the `reward_funcs`.": lambda spec, plan: (
             len(spec.weights) != len(plan.rewards)
         ),
@@ -95,5 +116,8 @@ class RewardedSpec(RolloutSpec):
     def build(self, inner: Rollout, plan: Plan, loaded: Loaded) -> RewardedRollout:
         rewards = RewardFunctions(plan, loaded.all_of(SampledRollout)[0].tools, loaded.log, loaded.trainer_state)
         weights = {function.name: weight for function, weight in zip(plan.rewards, self.weights, strict=True)}
-        options = plan.options
-        return RewardedRollout(inner, rewards, weights, options.num_generations, options.scale_rewards, loaded.log)
+        options, log = plan.options, loaded.log
+        if options.reward_threshold is not None:
+            return RewardedRollout(inner, rewards, weights, AtLeast(options.reward_threshold, log), log)
+        within_groups = WithinGroups(options.num_generations, options.scale_rewards, log)
+        return RewardedRollout(inner, rewards, weights, within_groups, log)

@@ -40,7 +40,7 @@ def _teacher_takes_images(plan: Plan) -> bool:
 
 
 _HIDDEN = "hidden_loss hidden_normalize hidden_layer_map encoder_hidden_layer_map"
-_REWARDS = "reward_weights policy_weight scale_rewards epsilon epsilon_high"
+_REWARDS = "reward_weights reward_threshold policy_weight scale_rewards epsilon epsilon_high"
 _IMAGES = "processor_kwargs max_image_pixels fetch_image_urls lora_vision_tower"
 _PREDICTING = "generation_max_length generation_num_beams generation_config"
 _AVERAGE = "teacher_update_rate teacher_sync_steps"
@@ -50,7 +50,7 @@ _SAMPLING = """top_p top_k min_p repetition_penalty max_new_tokens max_completio
     generation_kwargs cache_implementation fixed_shape_decoding ds3_gather_for_generation"""
 _TEACHERS_ROWS = """teacher_system_prompt use_privileged_context privileged_context_column teacher_prompt_template
     align_tokenizers teacher_max_length"""
-_TEACHER = """divergence beta distill_temperature distill_weight hidden_weight lmbda distillation_mode
+_TEACHER = """divergence beta distill_temperature distill_weight hidden_weight lmbda cold_start distillation_mode
     teacher_model_init_kwargs teacher_model_revision teacher_sharding teacher_offload teacher_tokens_at_once"""
 
 OF_A_CONFIG = [  # For every trainer.
@@ -70,6 +70,7 @@ OF_A_CONFIG = [  # For every trainer.
     Need("sortish_sampler", "an older transformers. Use `train_sampling_strategy`"),
     Demand("top_p top_k min_p", "a `temperature` above 0", lambda args: args.temperature),
     Demand(_REWARDS, "`reward_funcs`", lambda args: args.reward_funcs),
+    Need("scale_rewards", "GRPO's groups, which `reward_threshold` replaces", lambda x: x.reward_threshold is None),
 ]
 OF_A_PLAN = [  # For a trainer that has a step.
     Demand("distillation_is_clip", "`distillation_mode: sampled_token`", lambda plan: plan.samples_tokens),
@@ -84,7 +85,12 @@ OF_A_PLAN = [  # For a trainer that has a step.
     Demand("chat_template_kwargs", "a causal student", lambda plan: not plan.is_seq2seq),
     Demand("loss_type truncation_mode eval_packing", "SFTTrainer", lambda plan: not plan.generation),
     Need("completion_only_loss assistant_only_loss pad_token", "SFTTrainer", lambda plan: not plan.generation),
-    Need("ce_weight seq_kd loss_on", "an `lmbda` below 1, other than in evaluation", _trains_on_given_answers),
+    Need("ce_weight", "an `lmbda` below 1, other than in evaluation", _trains_on_given_answers),
+    Need(
+        "seq_kd loss_on",
+        "an `lmbda` below 1 or a `cold_start`, other than in evaluation",
+        lambda plan: _trains_on_given_answers(plan) or plan.options.cold_start,
+    ),
     Need("use_vllm", "an `lmbda` above 0", lambda plan: plan.options.lmbda > 0),
     Need(
         "temperature", "samples in training", lambda plan: plan.generates or hasattr(plan.args, "cache_implementation")

@@ -39,6 +39,18 @@ def rewarded_and_reused(at):
     return result | {key: logged(trainer, key) for key in ("reward", "reward_std", "policy_drift")}
 
 
+def a_cold_start_and_then_a_reward_threshold(at):
+    """The sharded teacher first only writes, or gives the hidden states for which DDP needs a gradient in each step."""
+    options = {"lmbda": 1.0, "cold_start": 0.5, "seq_kd": True, "temperature": 0.0, "teacher_sharding": "shard"}
+    options |= {"reward_funcs": sums_of_ids, "reward_threshold": 3, "learning_rate": 0.05}
+    result = {}
+    for hidden_weight in (0.0, 0.1):
+        trainer = at.gkd(hidden_weight=hidden_weight, **options)
+        result = outcome(trainer) | {"earlier": result.get("loss"), "rewarded": logged(trainer, "share/rewarded")}
+        assert logged(trainer, "share/student") == [0, 0, 1, 1]
+    return result
+
+
 def tools_with_different_numbers_of_turns(at):
     """The sharded student samples at every turn, and its tokens are then replaced by a script's."""
     turns = {"red": [agent.call("add", a=1, b=2)] * 2 + ["cat"], "dog": ["runs"], "tree": ["a"], "bird": ["sings"]}

@@ -31,6 +31,7 @@ from tests.ranks.fast_paths import (
 from tests.ranks.freed import the_weights_that_fsdp_replaces_are_freed
 from tests.ranks.images import images_while_sampling_sharded, images_with_a_trained_tower, images_with_lora
 from tests.ranks.rollouts import (
+    a_cold_start_and_then_a_reward_threshold,
     a_rollout_resumes_and_a_failing_reward_ends_every_rank,
     rewarded_and_reused,
     tools_with_different_numbers_of_turns,
@@ -524,6 +525,7 @@ TEACHERS = [
     a_server_that_stays_away_ends_every_rank_with_a_checkpoint,
 ]
 ROLLOUTS = [
+    a_cold_start_and_then_a_reward_threshold,
     rewarded_and_reused,
     tools_with_different_numbers_of_turns,
     a_rollout_resumes_and_a_failing_reward_ends_every_rank,

@@ -12,7 +12,7 @@ from datasets import Dataset
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from gkd_plus import GKDConfig, GKDTrainer
+from gkd_plus import GKDConfig, GKDTrainer, count_targets
 from gkd_plus.cli.main import run
 from tests import tiny
 from tests.server import serving
@@ -88,6 +88,25 @@ def test_the_teacher_and_the_rewards_add_up(zoo, tmp_path):
     assert_close(both, update() + 0.3 * update(reward_funcs=near, distill_weight=0.0), atol=1e-5, rtol=1e-4)
 
 
+def test_with_a_threshold_the_student_is_fine_tuned_on_the_samples_that_reach_it(zoo, tmp_path):
+    options = {"lmbda": 1.0, "temperature": 1.0, "distill_weight": 0.0, "per_device_train_batch_size": 6}
+    rewards = {"reward_funcs": lambda completion_ids: [len(ids) if len(ids) != 6 else None for ids in completion_ids]}
+    trainer, rows = tiny.gkd(zoo, tmp_path, data=ROWS, reward_threshold=4, **options, **rewards), []
+    trainer.distillation_parts.sampled.student, trainer._observe = Scripted(), lambda x: rows.extend(*x.batches)
+    model, lengths = AutoModelForCausalLM.from_pretrained(zoo / "student"), []
+    after = trained(trainer)
+    for row in rows:
+        lengths.append(len(row.last_answer))
+        if lengths[-1] in (4, 5):
+            mean = model(torch.tensor([row.input_ids]), labels=torch.tensor([row.labels])).loss
+            (mean * lengths[-1] / count_targets(rows)).backward()
+    assert min(lengths) < 4 and {4, 5} & set(lengths) and 6 in lengths
+    assert_close(after, {name: p - 0.5 * p.grad for name, p in model.named_parameters()}, atol=1e-5, rtol=1e-4)
+    assert logged(trainer, "share/rewarded") == [
+        pytest.approx(sum(n in (4, 5) for n in lengths) / (6 - lengths.count(6)))
+    ]
+
+
 def test_a_recipe_names_its_rewards(zoo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text("def short(completions):\n    return [-len(text) for text in completions]\n")
@@ -116,6 +135,8 @@ def test_a_recipe_names_its_rewards(zoo, tmp_path, monkeypatch):
         ({"num_generations": 3}, "whole groups"),
         ({"lmbda": 0.0}, "would only repeat the data set's answers"),
         ({"policy_weight": 2.0}, "has no effect without `reward_funcs`"),
+        ({"reward_threshold": 1.0}, "has no effect without `reward_funcs`"),
+        ({"reward_funcs": near, "reward_threshold": float("nan")}, "`reward_threshold` is nan"),
         ({"distill_weight": 0.0}, "are all 0"),
         ({"distill_weight": 0.0, "ce_weight": 1.0}, "Set `lmbda=0` or a `distill_weight`"),
     ],

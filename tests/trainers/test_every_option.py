@@ -24,6 +24,7 @@ OTHER_VALUES = {
     "use_privileged_context": True, "privileged_context_column": "other", "teacher_prompt_template": "cat {prompt}",
     "teacher_max_length": 9, "num_generations": 2, "num_iterations": 2, "distillation_is_clip": 3.0,
     "reward_funcs": ["token_f1"], "reward_weights": [2.0], "policy_weight": 2.0, "scale_rewards": "none",
+    "reward_threshold": 1.0, "cold_start": 0.5,
     "epsilon": 0.1, "epsilon_high": 0.3, "tools": [agent.add], "environment_factory": agent.Counter,
     "max_tool_calling_iterations": 1, "lmbda": 0.01, "seq_kd": True, "temperature": 0.3, "top_p": 0.2, "top_k": 2,
     "min_p": 0.9, "repetition_penalty": 50.0, "max_new_tokens": 2, "max_completion_length": 2, "max_prompt_length": 3,

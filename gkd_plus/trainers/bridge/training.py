@@ -31,6 +31,7 @@ from ...runs.progress import use_progress_bar
 from ...step import Step, Window
 from ...teachers.cache.reader import require_cached_rows, splits_of
 from ...types import Row, count_targets
+from ...wiring.cold_start import cold_step, is_cold
 from ...wiring.parts import build_parts, loaded_with
 from ..student import export_of, ready_student
 from .base import hook
@@ -105,12 +106,18 @@ class Bridge(EvaluationHooks):
         if not batches:
             return [], None
         parts.step.rows_are_final = self._leaves_rows_alone()
-        window = parts.step.prepare(batches, self.state.global_step)
+        window = self._current_step().prepare(batches, self.state.global_step)
         targets = torch.full((), window.targets, device=device)
         self._window = targets, window
         self._observe(window)
         self.tokens_trained_on += window.tokens
         return [Batch.of(rows, parts.plan.batches) for rows in window.batches], targets
+
+    def _current_step(self) -> Step:
+        parts = self.distillation_parts
+        if parts.sampled is not None and is_cold(parts.plan.options, self.state):
+            return cold_step(parts.step, parts.sampled)
+        return parts.step
 
     def _leaves_rows_alone(self) -> bool:
         """Whether no code of the user's stands between a step's rows and their loss."""
@@ -149,7 +156,7 @@ class Bridge(EvaluationHooks):
         if self._evaluating is not None and num_items_in_batch is None:
             loss = self._evaluating[1].loss(model, rows)
         else:
-            loss = self.distillation_step.loss(model, rows, self._counts(rows, num_items_in_batch))
+            loss = self._current_step().loss(model, rows, self._counts(rows, num_items_in_batch))
         return (loss, self._plain_outputs(model, inputs)) if return_outputs else loss
 
     def _counts(self, rows: list[Row], targets: Tensor | int | None) -> list[float] | None:
@@ -159,7 +166,7 @@ class Bridge(EvaluationHooks):
             return self._window[1].counts
         # A caller's own number of targets. Every term is scaled as they are.
         scale = float(targets) / world_size() / max(1, count_targets(rows))
-        return [term.count(rows) * scale for term in self.distillation_step.terms]
+        return [term.count(rows) * scale for term in self._current_step().terms]
 
     @hook
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
