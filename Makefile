@@ -46,7 +46,7 @@ bench-gpu: setup
 
 # It runs only what benchmarks/results/study.jsonl lacks.
 study: setup
-	$(BIN)/python -m benchmarks.study.run
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m benchmarks.study.run
 
 # The core tests, on the lowest version of each dependency that pyproject.toml allows.
 test-oldest: setup

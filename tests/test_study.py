@@ -35,7 +35,7 @@ def test_a_right_answer_counts_once():
 
 
 def test_every_method_has_the_same_number_of_settings_to_choose_from():
-    assert {len(method.settings) for method in METHODS.values()} == {4}
+    assert {len(method.settings) for task in TASKS for method in METHODS[task].values()} == {4}
 
 
 def test_pooled_stop_tokens_do_not_differ():
@@ -51,6 +51,11 @@ def test_the_teachers_entropy_chooses_the_direction(sureness, divergence):
     student, teacher = torch.randn(5, 9, dtype=torch.float64), sureness * torch.eye(5, 9, dtype=torch.float64)
     found = candidates.switch_late(student.log_softmax(-1), teacher.log_softmax(-1)).mean()
     assert_close(found, divergence_loss(student, teacher, divergence=divergence))
+
+
+def test_a_time_is_the_first_at_which_the_rivals_best_score_is_reached():
+    theirs, ours = {"curve": [[4, 0.1], [8, 0.6], [12, 0.5]]}, {"curve": [[4, 0.7], [8, 0.2], [12, 0.9]]}
+    assert (tables.time_against([ours], [theirs]), tables.time_against([theirs], [ours])) == ("0.5", "never")
 
 
 def test_an_interval_is_that_of_a_paired_test():

@@ -11,13 +11,9 @@ from .models import STOP_IDS
 from .tasks import Task
 
 
-def cold_start(trainer: GKDTrainer, progress: float, room: int) -> None:
-    """The teacher's text for the first third, the student's own for the last, and more of its own in between."""
-    trainer.lmbda = min(1.0, max(0.0, 3 * progress - 1))
-
-
-def growing(trainer: GKDTrainer, progress: float, room: int) -> None:
+def growing(trainer: GKDTrainer, progress: float) -> None:
     """Samples begin with one token, and reach their whole length half-way (arXiv 2602.15260)."""
+    room = trainer.args.max_new_tokens
     trainer.generation_config.max_new_tokens = min(room, 1 + int(2 * progress * room))
 
 

@@ -1,72 +1,99 @@
-"""The methods that are compared. Each has four settings, of which the validation split chooses one for each task."""
+"""The methods that are compared. Where one has several settings, the validation split chooses among them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gkd_plus import GKDTrainer
 
 from . import candidates
-from .tasks import TASKS
 
+# `GKDConfig`'s, and these: the teacher first writes the text of `answered` prompts, `sampled` at temperature 1 if that
+# is set, and with `cached` it also stores its scores of them. All of that counts as the method's time.
 Options = dict[str, Any]
 
 
-def either(first: Options, second: Options) -> list[Options]:
-    return [each | {"learning_rate": rate} for each in (first, second) for rate in (2e-3, 5e-3)]
+@dataclass(frozen=True)
+class Method:
+    options: Options
+    settings: list[Options]
+    rival: str = "fine-tuning"  # What it must beat.
+    student: str = "base"
+    in_trl: bool = False
+    tuned_on: str | None = None  # The task whose choice of setting it takes, if not its own.
+    schedule: Callable[[GKDTrainer, float], None] = lambda trainer, progress: None
+
+
+def either(first: Options, second: Options, rates: tuple[float, float] = (2e-3, 5e-3)) -> list[Options]:
+    return [each | {"learning_rate": rate} for each in (first, second) for rate in rates]
 
 
 def own(name: str) -> Options:
     return {"divergence": f"{candidates.__name__}:{name}"}
 
 
-RATES = [{"learning_rate": rate} for rate in (1e-3, 2e-3, 5e-3, 1e-2)]
-BETAS = either({"beta": 0.0}, {"beta": 0.5})
-
-
-@dataclass(frozen=True)
-class Method:
-    settings: list[Options]
-    options: Options = field(default_factory=dict)
-    trainer: str = "gkd"  # Or `sft` or `trl`.
-    rival: str = "fine-tuning"  # What it must beat.
-    student: str = "base"
-    needs_text: bool = False  # The teacher first answers every training prompt, which counts as the method's time.
-    schedule: Callable[[GKDTrainer, float, int], None] | None = None
-    tasks: tuple[str, ...] = tuple(TASKS)
-
-
+FINE_TUNING = {"lmbda": 0.0, "distill_weight": 0.0, "ce_weight": 1.0}
 ON_POLICY = {"lmbda": 1.0}
-METHODS = {
-    "fine-tuning": Method(RATES, trainer="sft", needs_text=True),
-    "off-policy": Method(BETAS, {"lmbda": 0.0}, needs_text=True),
-    "on-policy": Method(BETAS, ON_POLICY),
-    "trl": Method(BETAS, trainer="trl", rival="on-policy"),
-    "cold-start": Method(BETAS, {"lmbda": 0.5}, rival="on-policy", needs_text=True, schedule=candidates.cold_start),
-    "growing": Method(BETAS, ON_POLICY, rival="on-policy", schedule=candidates.growing),
-    "greedy": Method(BETAS, ON_POLICY | {"temperature": 0.0}, rival="on-policy"),
-    "entropy-switch": Method(either(own("switch_early"), own("switch_late")), ON_POLICY, rival="on-policy"),
-    "rewarded": Method(
-        either({"beta": 0.0}, {"beta": 0.0, "distill_weight": 0.1}),
-        ON_POLICY | {"num_generations": 4, "temperature": 1.0},
-        rival="teacher",
-        tasks=("sort",),
-    ),
-    "gated": Method(either({"gated": 1.0}, {"gated": 0.1}), ON_POLICY, rival="rewarded", tasks=("sort",)),
-    "other-stop/on-policy": Method(BETAS, ON_POLICY, rival="on-policy", student="other-stop", tasks=("chain",)),
-    "other-stop/pooled": Method(
-        either(own("pooled_forward_kl"), own("pooled_jsd")),
-        ON_POLICY,
-        rival="other-stop/on-policy",
-        student="other-stop",
-        tasks=("chain",),
-    ),
-    "other-tokenizer/fine-tuning": Method(RATES, trainer="sft", student="other-tokenizer", needs_text=True),
+COLD_START = ON_POLICY | {"cold_start": 0.5, "beta": 1.0}
+OFF_POLICY = {"lmbda": 0.0, "beta": 0.0}
+CACHED = {"lmbda": 0.0, "cached": True}
+TEXT = {"answered": 2048}
+REWARDED = ON_POLICY | TEXT | {"cold_start": 0.5, "beta": 0.0, "sampled": True}
+RATES = [{"learning_rate": rate} for rate in (1e-3, 2e-3, 5e-3, 1e-2)]
+BETAS = [{"beta": beta, "learning_rate": rate} for beta, rate in ((0.0, 5e-3), (0.5, 5e-3), (1.0, 5e-3), (0.5, 1e-2))]
+WEIGHTS = either({"distill_weight": 0.1}, {"distill_weight": 0.01})
+
+EVERYWHERE = {
+    "fine-tuning": Method(FINE_TUNING | TEXT, RATES),
+    "cold-start": Method(COLD_START | TEXT, RATES),
+    "cached": Method(CACHED | TEXT, either({"beta": 0.0}, {"beta": 0.5})),
+    "on-policy": Method(ON_POLICY, BETAS),
+    "trl": Method({}, BETAS, rival="on-policy", in_trl=True),
+}
+TWO_TOKENIZERS = {
+    "other-tokenizer/fine-tuning": Method(FINE_TUNING | TEXT, RATES, student="other-tokenizer"),
     "other-tokenizer/aligned": Method(
-        either({"lmbda": 0.5}, {"lmbda": 0.0, "ce_weight": 1.0}),
-        {"align_tokenizers": True, "beta": 0.0},
-        rival="other-tokenizer/fine-tuning",
-        student="other-tokenizer",
-        needs_text=True,
+        COLD_START | TEXT, either({}, OFF_POLICY, (5e-3, 1e-2)), "other-tokenizer/fine-tuning", "other-tokenizer"
     ),
+}
+# Each candidate runs on the task that has the trouble which it is meant to mend.
+ON_CHAIN = {
+    "growing": Method(ON_POLICY, BETAS, "on-policy", schedule=candidates.growing),
+    "cool": Method(ON_POLICY, [x | {"temperature": t} for x in BETAS[:2] for t in (0.0, 0.5)], "on-policy"),
+    "other-stop/on-policy": Method(ON_POLICY, BETAS, "on-policy", "other-stop"),
+    "other-stop/pooled": Method(
+        ON_POLICY,
+        either(own("pooled_forward_kl"), own("pooled_jsd"), (5e-3, 1e-2)),
+        "other-stop/on-policy",
+        "other-stop",
+    ),
+    "other-stop/cold-start": Method(COLD_START | TEXT, RATES, "other-stop/pooled", "other-stop"),
+}
+ON_SHUFFLE = {
+    "entropy-switch": Method(
+        ON_POLICY | TEXT | {"cold_start": 0.5}, either(own("switch_early"), own("switch_late")), "cold-start"
+    )
+}
+ON_SORT = {
+    "reward-groups": Method(REWARDED | {"num_generations": 4, "temperature": 1.0}, WEIGHTS, "reward-threshold"),
+    "reward-threshold": Method(REWARDED | {"reward_threshold": 1.0}, WEIGHTS, "teacher"),
+    "reward-gate": Method(REWARDED | {"gated": True}, WEIGHTS, "reward-threshold"),
+}
+RATE = {"learning_rate": 2e-3}
+ON_SUMS = {
+    "fine-tuning": Method(FINE_TUNING | RATE, [{"answered": 96}, {"answered": 192}]),
+    "cold-start": Method(COLD_START | RATE, [{"answered": 96}, {"seq_kd": True}]),
+    "cached": Method(CACHED | OFF_POLICY | RATE, [{"answered": 64}, {"answered": 96}]),
+    "on-policy": Method(ON_POLICY, [{"beta": 0.5, "learning_rate": 1e-3}]),
+}
+ON_FIELDS = {name: replace(method, tuned_on="sums") for name, method in ON_SUMS.items()}
+ON_FIELDS |= {
+    name: replace(method, settings=[OFF_POLICY | RATE | {"answered": 192}]) for name, method in TWO_TOKENIZERS.items()
+}
+METHODS = {
+    "chain": EVERYWHERE | ON_CHAIN | TWO_TOKENIZERS,
+    "shuffle": EVERYWHERE | ON_SHUFFLE | TWO_TOKENIZERS,
+    "sort": EVERYWHERE | ON_SORT,
+    "sums": ON_SUMS,
+    "fields": ON_FIELDS,
 }

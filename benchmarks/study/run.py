@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from ..harness import hardware
-from . import scoring, trial
+from . import trial
+from .grounds import GROUNDS
 from .methods import METHODS
-from .models import CACHE, KINDS, folder_of
-from .tables import FILE, SEEDS, Run, chosen_setting, kept, tables
-from .tasks import TASKS
+from .models import CACHE
+from .tables import FILE, Run, chosen_setting, kept, tables
 
 TUNING_SEED = 100
 
@@ -28,12 +28,15 @@ def _start_worker() -> None:
     os.dup2(log, sys.stderr.fileno())
 
 
+def _prepare(task: str, model: str) -> None:
+    GROUNDS[task].model(model)
+
+
 def _done(job: Run) -> Run:
-    task, name = TASKS[job["task"]], job["method"]
-    if name in KINDS:
-        score = scoring.score(*trial.loaded(task, name), task, job["split"], job["seed"])
-        return job | {"curve": [[0.0, round(score, 4)]]}
-    return job | trial.run(task, METHODS[name], job["setting"], job["split"], job["seed"]) | {"hardware": hardware()}
+    ground, name, split, seed = GROUNDS[job["task"]], job["method"], job["split"], job["seed"]
+    if (method := METHODS[job["task"]].get(name)) is None:
+        return job | {"curve": [[0.0, round(ground.score(trial.untrained(ground, name), split, seed), 4)]]}
+    return job | trial.run(ground, method, job["setting"], split, seed) | {"hardware": hardware()}
 
 
 def _run_missing(pool: Executor, jobs: list[Run]) -> None:
@@ -49,20 +52,30 @@ def _job(task: str, method: str, setting: dict[str, Any], split: str, seed: int)
     return {"task": task, "method": method, "setting": setting, "split": split, "seed": seed}
 
 
+def _run_task(pool: Executor, task: str, names: list[str]) -> None:
+    """The methods take turns within a seed, so that a machine whose speed drifts favours none."""
+    ground, methods = GROUNDS[task], {name: METHODS[task][name] for name in names}
+    models = ["teacher", *sorted({"base", *(method.student for method in methods.values())})]
+    list(pool.map(_prepare, [task] * len(models), models))
+    jobs = [_job(task, name, {}, "test", seed) for name in models for seed in ground.prompt_seeds]
+    for name, method in methods.items():
+        if len(method.settings) > 1:
+            jobs += [_job(method.tuned_on or task, name, each, "validation", TUNING_SEED) for each in method.settings]
+    _run_missing(pool, jobs)
+    chosen = {name: chosen_setting(task, name) for name in methods}
+    _run_missing(pool, [_job(task, name, chosen[name], "test", seed) for seed in ground.seeds for name in methods])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    every_method = sorted({name for methods in METHODS.values() for name in methods})
+    parser.add_argument("--tasks", nargs="+", choices=GROUNDS, default=list(GROUNDS))
+    parser.add_argument("--methods", nargs="+", choices=every_method, default=every_method)
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each of which needs a core to itself")
     args = parser.parse_args()
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
-        untrained = [(task, name) for name in KINDS for task in args.tasks]
-        list(pool.map(folder_of, [TASKS[task] for task, _ in untrained], [name for _, name in untrained]))
-        _run_missing(pool, [_job(task, name, {}, "test", seed) for task, name in untrained for seed in SEEDS])
-        cells = [(task, name) for name in args.methods for task in args.tasks if task in METHODS[name].tasks]
-        settings = [(task, name, each) for task, name in cells for each in METHODS[name].settings]
-        _run_missing(pool, [_job(*each, "validation", TUNING_SEED) for each in settings])
-        _run_missing(pool, [_job(*cell, chosen_setting(*cell), "test", seed) for cell in cells for seed in SEEDS])
+        for task in args.tasks:
+            _run_task(pool, task, [name for name in METHODS[task] if name in args.methods])
     print(tables())
 
 
