@@ -87,9 +87,10 @@ ON_SUMS = {
     "on-policy": Method(ON_POLICY, [{"beta": 0.5, "learning_rate": 1e-3}]),
 }
 ON_FIELDS = {name: replace(method, tuned_on="sums") for name, method in ON_SUMS.items()}
-ON_FIELDS |= {
-    name: replace(method, settings=[OFF_POLICY | RATE | {"answered": 192}]) for name, method in TWO_TOKENIZERS.items()
-}
+# These prompts are longer, so the teacher would take all of a run's time to answer 192 of them.
+FEWER = [OFF_POLICY | RATE | {"answered": 96}]
+ON_FIELDS["fine-tuning"] = Method(FINE_TUNING, [RATE | {"answered": 96}])
+ON_FIELDS |= {name: replace(method, settings=FEWER) for name, method in TWO_TOKENIZERS.items()}
 METHODS = {
     "chain": EVERYWHERE | ON_CHAIN | TWO_TOKENIZERS,
     "shuffle": EVERYWHERE | ON_SHUFFLE | TWO_TOKENIZERS,
