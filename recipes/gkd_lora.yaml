@@ -6,8 +6,11 @@ teacher_model_init_kwargs: {dtype: bfloat16}
 dataset_name: trl-lib/Capybara
 output_dir: runs/gkd_lora
 
+# The student first fine-tunes on the teacher's text, and then learns from reverse KL on its own samples.
+cold_start: 0.5
+seq_kd: true  # Leave it out to fine-tune on the rows' own answers, which saves the teacher's writing.
 lmbda: 1.0
-beta: 0.5
+beta: 1.0
 max_new_tokens: 512
 
 use_peft: true

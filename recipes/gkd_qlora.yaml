@@ -8,8 +8,11 @@ teacher_model_init_kwargs:
 dataset_name: trl-lib/Capybara
 output_dir: runs/gkd_qlora
 
-lmbda: 1.0  # Below 1, it also trains on the rows' answers.
-beta: 0.5
+# The student first fine-tunes on the teacher's text, and then learns from reverse KL on its own samples.
+cold_start: 0.5
+seq_kd: true  # Leave it out to fine-tune on the rows' own answers, which saves the teacher's writing.
+lmbda: 1.0
+beta: 1.0
 max_new_tokens: 512
 
 load_in_4bit: true

@@ -9,8 +9,11 @@ teacher_model_server_url: http://localhost:8000
 dataset_name: trl-lib/Capybara
 output_dir: runs/gkd_served
 
+# The student first fine-tunes on the rows' answers, and then learns from reverse KL on its own samples. This server
+# cannot write, so for rows without answers set cold_start to 0.
+cold_start: 0.5
 lmbda: 1.0
-beta: 0.5
+beta: 1.0
 max_new_tokens: 512
 
 use_peft: true

@@ -5,9 +5,11 @@ align_tokenizers: true
 dataset_name: data/train.jsonl
 output_dir: runs/gkd_two_tokenizers
 
-# Half of the micro-batches train on the student's samples, and half on the teacher's, so the data need only prompts.
-lmbda: 0.5
+# The student fine-tunes on the teacher's text, and the second half of the steps adds the teacher's scores of that text.
+# The data need only prompts.
+cold_start: 0.5
 seq_kd: true
+lmbda: 0.0
 beta: 0.0
 max_new_tokens: 256
 

@@ -26,7 +26,6 @@ from ..data.summary import STREAM_ROWS, Summary, summarized
 from ..losses.functional import IGNORE
 from ..metrics.text import final_number, valid_json
 from ..models.loading.compatibility import describe
-from ..models.shrink import LAYER_MAP
 from ..trainers.gkd import GKDConfig
 from ..trainers.seq2seq import Seq2SeqGKDConfig
 from ..wiring.planning import make_plan
@@ -130,24 +129,12 @@ def _look_at(plan: Plan, source: str) -> Data:
 
 
 def _method(plan: Plan, data: Data) -> list[Line]:
-    config = plan.student.config
-    if plan.must_learn_to_stop:
-        forward_kl: Line = ("beta", 0.0, "The student has yet to learn to end its turn. That takes forward KL,")
-        return [*_half_on_policy(data), forward_kl, ("lora_modules_to_save", ["lm_head"], "and a trained head.")]
-    if hasattr(config, LAYER_MAP):
-        return [*_half_on_policy(data), ("beta", 0.0, "Forward KL, as a shrunk student starts far from its teacher.")]
+    lines: list[Line] = [("cold_start", 0.5, "The first half of the steps only fine-tunes.")]
     if not data.all_answered:
-        return [("lmbda", 1.0, "Not every row has an answer, so the student learns on its own samples.")]
-    if config.is_encoder_decoder:  # The evidence for on-policy alone, in docs/results.md, is from a causal student.
-        return _half_on_policy(data)
-    return [("lmbda", 1.0, "The student learns on its own samples. Below 1, it also trains on the file's answers.")]
-
-
-def _half_on_policy(data: Data) -> list[Line]:
-    if data.all_answered:
-        return [("lmbda", 0.5, "Half the steps use the student's own samples, and half the file's answers.")]
-    half: Line = ("lmbda", 0.5, "Half the steps use the student's own samples.")
-    return [half, ("seq_kd", True, "Not every row has an answer, so the teacher writes the others.")]
+        lines.append(("seq_kd", True, "Not every row has an answer, so the teacher writes the text for that."))
+    lines += [("lmbda", 1.0, "Then the student learns on its own samples,"), ("beta", 1.0, "by reverse KL.")]
+    head: Line = ("lora_modules_to_save", ["lm_head"], "The student has yet to learn to end its turn.")
+    return lines + [head] * plan.must_learn_to_stop
 
 
 def _rounded_up(value: float, multiple: int) -> int:

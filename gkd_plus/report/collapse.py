@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 _TRAINING_LOGS = 4  # One step has few samples, so training's values are means over so many logs.
 _ADVICE = (
-    "Unless the teacher's samples are like that too, try a lower `learning_rate`, or mix in fixed answers with "
-    "`lmbda: 0.5` (and `seq_kd: true` if the rows have none)."
+    "Unless the teacher's samples are like that too, try a lower `learning_rate`, or fine-tune first with "
+    "`cold_start: 0.5` (and `seq_kd: true` if the rows have no answers)."
 )
 _TOO_SHORT = (
     " If the teacher often needs more than `max_new_tokens`, raise that, or the student seldom sees an answer end."

@@ -38,7 +38,7 @@ def write(rows):
             lambda q, a: {"question": q, "answer": "7"},
             {"lmbda": 1.0, "eval_metrics": ["answer_match"]},
         ),
-        (("t5", "t5_teacher"), lambda q, a: {"prompt": q, "completion": a}, {"lmbda": 0.5}),
+        (("t5", "t5_teacher"), lambda q, a: {"prompt": q, "completion": a}, {"cold_start": 0.5}),
     ],
 )
 def test_the_printed_command_trains_and_scores(zoo, capsys, models, row, expected):
@@ -61,7 +61,7 @@ def test_a_shrunk_student_does_not_train_on_its_own_samples_alone(zoo, answered)
     data = write([{"question": q} | ({"answer": a} if answered else {}) for q, a in tiny.pairs(20)])
     run(["init", "--student", "shrunk", "--teacher", str(zoo / "teacher"), "--data", data])
     recipe = yaml.safe_load(Path("recipe.yaml").read_text())
-    assert (recipe["lmbda"], recipe["beta"], recipe.get("seq_kd", False)) == (0.5, 0.0, not answered)
+    assert (recipe["cold_start"], recipe.get("seq_kd", False)) == (0.5, not answered)
 
 
 def test_a_teacher_that_fits_on_no_card_is_sharded(zoo, capsys):
