@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 from harness import RESULTS
 
 DOCS, OURS, OTHERS = Path(__file__).parents[1] / "docs", "#2563c9", "#9aa1ad"
@@ -26,22 +27,27 @@ def performance() -> None:
     figure.savefig(DOCS / "performance.png", dpi=90)
 
 
-def quality() -> None:
-    """One line for each seed of the four main methods on the sums."""
-    runs = [run for run in json.loads((RESULTS / "quality/sums.json").read_text()) if run["split"] == "test"]
-    base, teacher = (next(run["curve"][0]["score"] for run in runs if run["method"] == m) for m in ("base", "teacher"))
-    figure, axis = plt.subplots(figsize=(8, 4), layout="constrained")
-    colours = {"on-policy": OURS, "trl-on-policy": OTHERS, "sequence-kd": "#d9822b", "supervised-kd": "#3b9b62"}
-    for method, colour in colours.items():
-        for index, curve in enumerate(run["curve"] for run in runs if run["method"] == method):
-            seconds, scores = [0, *(p["seconds"] for p in curve)], [base, *(p["score"] for p in curve)]
-            axis.plot(seconds, scores, ".-", color=colour, label=None if index else method)
-    axis.axhline(teacher, color="black", linestyle=":", label="teacher")
-    axis.set(xlabel="Seconds of training", ylabel="Right answers", ylim=(0, 1))
-    axis.legend(frameon=False, ncols=5, loc="upper center")
+def study() -> None:
+    """For each generated task, the mean over the seeds of each method's score against time."""
+    runs = [
+        run for run in map(json.loads, (RESULTS / "study.jsonl").read_text().splitlines()) if run["split"] == "test"
+    ]
+    colours = {"cold-start": OURS, "cached": "#3b9b62", "fine-tuning": "#d9822b", "on-policy": "#9333b8", "trl": OTHERS}
+    figure, axes = plt.subplots(1, 3, figsize=(11, 3.6), layout="constrained", sharey=True)
+    for axis, task in zip(axes, ("chain", "shuffle", "sort"), strict=True):
+        for method, colour in (colours | {"reward-threshold": "#b42318", "teacher": "black"}).items():
+            if curves := [run["curve"] for run in runs if (run["task"], run["method"]) == (task, method)]:
+                seconds, scores = np.mean(curves, axis=0).T
+                if method == "teacher":
+                    axis.axhline(scores[0], color=colour, linestyle=":", label=method)
+                else:
+                    axis.plot(seconds, scores, ".-", color=colour, label=method)
+        axis.set(title=task, xlabel="Seconds", xlim=(0, 21), ylim=(0, 1.03))
+    axes[0].set_ylabel("Score")
+    figure.legend(*axes[2].get_legend_handles_labels(), frameon=False, ncols=7, loc="outside upper center")
     figure.savefig(DOCS / "results.png", dpi=90)
 
 
 if __name__ == "__main__":
     performance()
-    quality()
+    study()

@@ -1,4 +1,4 @@
-"""The proving ground: each named method's task score against its wall time.
+"""Short runs of each kind of teacher and rollout on SmolLM2: the task score against the wall time.
 
 One call trains one method with one seed, and keeps the result. With no method it prints the table of those kept.
 Choose settings with `--set` on the validation split. The test split takes only the settings in `METHODS`.

@@ -1,18 +1,14 @@
-"""The study's tasks, its candidates' losses and its intervals. Its runs are timed, and belong to `make study`."""
+"""The study's tasks and its intervals. Its runs are timed, and belong to `make study`."""
 
 import random
 from itertools import combinations
 
 import pytest
-import torch
 from scipy.stats import ttest_rel
-from torch.testing import assert_close
 
-from benchmarks.study import candidates, tables
+from benchmarks.study import tables
 from benchmarks.study.methods import METHODS
-from benchmarks.study.models import STOP_IDS
 from benchmarks.study.tasks import TASKS, symbols_of, written
-from gkd_plus import divergence_loss
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -36,21 +32,6 @@ def test_a_right_answer_counts_once():
 
 def test_every_method_has_the_same_number_of_settings_to_choose_from():
     assert {len(method.settings) for task in TASKS for method in METHODS[task].values()} == {4}
-
-
-def test_pooled_stop_tokens_do_not_differ():
-    logits = torch.randn(5, 9, dtype=torch.float64)
-    swapped = logits.clone()
-    swapped[:, STOP_IDS] = logits[:, STOP_IDS[::-1]]
-    for pooled in (candidates.pooled_forward_kl, candidates.pooled_jsd):
-        assert pooled(logits.log_softmax(-1), swapped.log_softmax(-1)).abs().max() < 1e-6
-
-
-@pytest.mark.parametrize(("sureness", "divergence"), [(0.1, "forward_kl"), (50.0, "reverse_kl")])
-def test_the_teachers_entropy_chooses_the_direction(sureness, divergence):
-    student, teacher = torch.randn(5, 9, dtype=torch.float64), sureness * torch.eye(5, 9, dtype=torch.float64)
-    found = candidates.switch_late(student.log_softmax(-1), teacher.log_softmax(-1)).mean()
-    assert_close(found, divergence_loss(student, teacher, divergence=divergence))
 
 
 def test_a_time_is_the_first_at_which_the_rivals_best_score_is_reached():

@@ -1,12 +1,7 @@
 """The methods that are compared. Where one has several settings, the validation split chooses among them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-
-from gkd_plus import GKDTrainer
-
-from . import candidates
 
 # `GKDConfig`'s, and these: the teacher first writes the text of `answered` prompts, `sampled` at temperature 1 if that
 # is set, and with `cached` it also stores its scores of them. All of that counts as the method's time.
@@ -21,15 +16,10 @@ class Method:
     student: str = "base"
     in_trl: bool = False
     tuned_on: str | None = None  # The task whose choice of setting it takes, if not its own.
-    schedule: Callable[[GKDTrainer, float], None] = lambda trainer, progress: None
 
 
 def either(first: Options, second: Options, rates: tuple[float, float] = (2e-3, 5e-3)) -> list[Options]:
     return [each | {"learning_rate": rate} for each in (first, second) for rate in rates]
-
-
-def own(name: str) -> Options:
-    return {"divergence": f"{candidates.__name__}:{name}"}
 
 
 FINE_TUNING = {"lmbda": 0.0, "distill_weight": 0.0, "ce_weight": 1.0}
@@ -56,28 +46,13 @@ TWO_TOKENIZERS = {
         COLD_START | TEXT, either({}, OFF_POLICY, (5e-3, 1e-2)), "other-tokenizer/fine-tuning", "other-tokenizer"
     ),
 }
-# Each candidate runs on the task that has the trouble which it is meant to mend.
-ON_CHAIN = {
-    "growing": Method(ON_POLICY, BETAS, "on-policy", schedule=candidates.growing),
-    "cool": Method(ON_POLICY, [x | {"temperature": t} for x in BETAS[:2] for t in (0.0, 0.5)], "on-policy"),
+OTHER_STOP = {
     "other-stop/on-policy": Method(ON_POLICY, BETAS, "on-policy", "other-stop"),
-    "other-stop/pooled": Method(
-        ON_POLICY,
-        either(own("pooled_forward_kl"), own("pooled_jsd"), (5e-3, 1e-2)),
-        "other-stop/on-policy",
-        "other-stop",
-    ),
-    "other-stop/cold-start": Method(COLD_START | TEXT, RATES, "other-stop/pooled", "other-stop"),
-}
-ON_SHUFFLE = {
-    "entropy-switch": Method(
-        ON_POLICY | TEXT | {"cold_start": 0.5}, either(own("switch_early"), own("switch_late")), "cold-start"
-    )
+    "other-stop/cold-start": Method(COLD_START | TEXT, RATES, "other-stop/on-policy", "other-stop"),
 }
 ON_SORT = {
     "reward-groups": Method(REWARDED | {"num_generations": 4, "temperature": 1.0}, WEIGHTS, "reward-threshold"),
     "reward-threshold": Method(REWARDED | {"reward_threshold": 1.0}, WEIGHTS, "teacher"),
-    "reward-gate": Method(REWARDED | {"gated": True}, WEIGHTS, "reward-threshold"),
 }
 RATE = {"learning_rate": 2e-3}
 ON_SUMS = {
@@ -92,8 +67,8 @@ FEWER = [OFF_POLICY | RATE | {"answered": 96}]
 ON_FIELDS["fine-tuning"] = Method(FINE_TUNING, [RATE | {"answered": 96}])
 ON_FIELDS |= {name: replace(method, settings=FEWER) for name, method in TWO_TOKENIZERS.items()}
 METHODS = {
-    "chain": EVERYWHERE | ON_CHAIN | TWO_TOKENIZERS,
-    "shuffle": EVERYWHERE | ON_SHUFFLE | TWO_TOKENIZERS,
+    "chain": EVERYWHERE | OTHER_STOP | TWO_TOKENIZERS,
+    "shuffle": EVERYWHERE | TWO_TOKENIZERS,
     "sort": EVERYWHERE | ON_SORT,
     "sums": ON_SUMS,
     "fields": ON_FIELDS,

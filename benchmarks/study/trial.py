@@ -16,7 +16,6 @@ from gkd_plus.data.encode.chat import PLAIN_TEMPLATE
 from gkd_plus.teachers.cache.reader import splits_of
 from gkd_plus.teachers.cache.writer import CacheWriter
 
-from . import candidates
 from .grounds import Ground, Writer
 from .methods import Method, Options
 from .tasks import Task
@@ -40,10 +39,10 @@ SHARED = {
 class Clock(TrainerCallback):
     """Makes the learning rate, a cold start and the run's end follow the time, not the steps. Scoring is not timed."""
 
-    def __init__(self, ground: Ground, spent: float, score: Callable[[], float], schedule: Callable[[float], None]):
+    def __init__(self, ground: Ground, spent: float, score: Callable[[], float]) -> None:
         self.seconds, self.points = ground.seconds, ground.points
         self.before = self.spent = spent
-        self.score, self.schedule, self.since = score, schedule, 0.0
+        self.score, self.since = score, 0.0
         self.curve: list[tuple[float, float]] = []
         self.cold_steps = 0
 
@@ -52,7 +51,6 @@ class Clock(TrainerCallback):
         return (self.spent - self.before) / (self.seconds - self.before)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.schedule(0.0)
         self.since = time.perf_counter()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
@@ -69,7 +67,6 @@ class Clock(TrainerCallback):
         control.should_training_stop = nearest >= self.seconds
         if 0 < getattr(args, "cold_start", 0) <= self.progress:
             args.cold_start, self.cold_steps = 0.0, state.global_step
-        self.schedule(self.progress)
         self.since = time.perf_counter()
 
 
@@ -113,13 +110,7 @@ def _trainer(ground: Ground, method: Method, options: Options, rows: list[dict[s
     options |= ground.our_options | {"align_tokenizers": method.student == "other-tokenizer"}
     if options.keys() & {"num_generations", "reward_threshold"}:
         options["reward_funcs"] = [_reward(ground.task)]
-    gated = options.pop("gated", False)
-    trainer = gkd_plus.GKDTrainer(**parts, args=gkd_plus.GKDConfig(**options), train_dataset=rows)
-    if gated:
-        step = trainer.distillation_step
-        step.rollout = candidates.Checked(step.rollout, ground.task, trainer)
-        step.terms = [candidates.Gated(trainer.args.distill_weight)]
-    return trainer
+    return gkd_plus.GKDTrainer(**parts, args=gkd_plus.GKDConfig(**options), train_dataset=rows)
 
 
 def _reward(task: Task) -> Callable[..., list[float]]:
@@ -150,12 +141,7 @@ def run(ground: Ground, method: Method, setting: Options, split: str, seed: int)
             spent += _write_cache(trainer, Path(folder, "cache"))
             trainer = _trainer(ground, method, options | {"teacher_cache_dir": f"{folder}/cache"}, rows)
         student = Writer(trainer.model, _tokenizer(ground, method.student))
-        clock = Clock(
-            ground,
-            spent,
-            score=lambda: ground.score(student, split, seed),
-            schedule=lambda progress: method.schedule(trainer, progress),
-        )
+        clock = Clock(ground, spent, score=lambda: ground.score(student, split, seed))
         trainer.add_callback(clock)
         trainer.train()
     return {"steps": trainer.state.global_step, "cold_steps": clock.cold_steps, "curve": clock.curve}
