@@ -19,7 +19,7 @@ use_peft: true
 lora_target_modules: all-linear
 learning_rate: 2.0e-3
 warmup_steps: 1
-max_steps: 32
+max_steps: 20
 per_device_train_batch_size: 8
 micro_batch_tokens: auto
 activation_checkpointing: false
