@@ -26,7 +26,7 @@ from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.settings import Sampling
 from gkd_plus.metrics.text import COMPARISONS
 from gkd_plus.models.replica import replica
-from gkd_plus.report.results import score_of
+from gkd_plus.report.scores import score_of
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNTRAINED = {"base": STUDENT, "teacher": TEACHER, "prompted-base": STUDENT, "prompted-teacher": TEACHER}

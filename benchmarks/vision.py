@@ -19,7 +19,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, ProcessorMi
 
 import gkd_plus
 from gkd_plus.metrics.text import COMPARISONS
-from gkd_plus.report.results import score_of
+from gkd_plus.report.scores import score_of
 
 TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHAPES = Path(__file__).parents[1] / "recipes/data/write_shapes.py"

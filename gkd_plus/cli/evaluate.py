@@ -15,10 +15,12 @@ from ..core._compat import outside_student_sharding
 from ..core.distributed import main_first, note, together
 from ..core.formats import read_versioned, versioned
 from ..core.launch import lone_accelerator
+from ..core.terminal import printable
 from ..data.batching.collator import RowCollator, RowReader
 from ..data.batching.lazy_batch import rows_of
 from ..data.batching.loader import rank_loader
 from ..data.prepare import Rows
+from ..evaluation.bounds import missed, outcome
 from ..evaluation.checks import check_own_metrics
 from ..evaluation.models import Evaluation
 from ..generation.of_plan import sampling_of
@@ -62,6 +64,10 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
         print(summary(read_run(folder, afterwards=True)))
         if folder != run:
             print(f"The student is {student}, not this run's own, so its results are in {folder}.")
+    if misses := missed(recipe.bounds, results["student"]):
+        raise SystemExit(printable(outcome(misses)) if recipe.args.should_save else 1)
+    if recipe.bounds and recipe.args.should_save:
+        print(outcome([]))
 
 
 def _run_of(student: Path) -> Path | None:
@@ -97,6 +103,7 @@ def measure_models(recipe: Recipe, student: str, held_out: Rows) -> dict[str, di
     if recipe.samples is not None:  # SFT's config has no options for sampling.
         args = GKDConfig.of(args)
         args.eval_metrics, args.max_new_tokens = recipe.samples.eval_metrics, recipe.samples.max_new_tokens
+        args.eval_group_by = recipe.group_by
     args.eval_generate, args.teacher_cache_dir, args.micro_batch_tokens = True, None, None
     entries = [_with_base_for_student(each, base, args.model_init_kwargs) for each in read_entries(args)]
     options: dict[str, Any] = {

@@ -17,6 +17,7 @@ EVAL_METRICS = (
     "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `rouge1`, `rouge2`, `rougeL`, "
     "`valid_json`, or your own function as `module:function`, `file.py:function` or a callable."
 )
+EVAL_GROUP_BY = "A column by whose values each of the `eval_metrics` is also given."
 
 
 @dataclass(kw_only=True)
@@ -142,6 +143,7 @@ class GenerationOptions(ToolOptions, RewardOptions, TeacherPromptOptions):
         False, "Evaluation also measures the student's own samples. `eval_metrics` turns it on."
     )
     eval_metrics: list[str] | None = option(None, EVAL_METRICS, on_resume="ignore")
+    eval_group_by: str | None = option(None, EVAL_GROUP_BY, on_resume="ignore")
     eval_temperature: float = option(0.0, "Sampling temperature in evaluation. 0 is greedy.", 0)
 
     def own_generation_settings(self) -> dict[str, Any]:

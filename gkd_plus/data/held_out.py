@@ -86,6 +86,20 @@ def chosen(keys: Collection[str], size: float) -> set[str]:
     return set(ordered[: min(max(1, count), len(ordered) - 1)])
 
 
+def by_group(keys: list[str], groups: list[str]) -> dict[str, list[str]]:
+    """Each group's prompts, in the order of their hashes."""
+    found: dict[str, set[str]] = {}
+    for key, group in zip(map(own, keys), groups, strict=True):
+        if key:
+            found.setdefault(group, set()).add(key)
+    return {group: sorted(prompts) for group, prompts in sorted(found.items())}
+
+
+def covering(held: set[str], groups: Mapping[str, list[str]]) -> set[str]:
+    """With one more prompt of each group that has none held out, unless that is its only one."""
+    return held | {prompts[0] for prompts in groups.values() if len(prompts) > 1 and held.isdisjoint(prompts)}
+
+
 def keeping(dataset: Dataset, keys: list[str], keep: Callable[[str], bool]) -> Dataset:
     places = [place for place, key in enumerate(keys) if keep(key)]
     return dataset if len(places) == len(keys) else dataset.select(places)

@@ -2,15 +2,21 @@
 
 import difflib
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from ..config.options import checked_columns
 from ..config.plan import Plan
 from ..core.distributed import note, rank
+from ..data.formats import read_example
+from ..data.groups import groups_in, written_cells
 from ..data.held_out import prompt_key, shared_prompts
 from ..data.prepare import Rows, named_splits, own_cells
 from ..metrics.functions import Metric, OwnMetric
+from ..metrics.json_fields import field_names
+from ..metrics.labels import MACRO_F1, labels_of
 from ..metrics.text import COMPARISONS, USUAL
 from ..report.results import BEHAVIOUR
 from ..rollouts.reward_functions import EXTRAS
@@ -19,7 +25,9 @@ from ..types import Row
 
 
 def check_own_metrics(plan: Plan, held_out: Rows) -> None:
-    """That the evaluation rows have the columns that each of the user's functions takes."""
+    """That the evaluation rows have the column of their groups, and those that the user's functions take."""
+    for _, dataset in named_splits(None, held_out) if plan.options.eval_group_by else ():
+        groups_in(dataset, str(plan.options.eval_group_by))
     _check_columns(plan.metrics, held_out, _environments(plan))
 
 
@@ -51,9 +59,11 @@ def check_best_metric(plan: Plan, held_out: Rows, others: Iterable[str] = ()) ->
     """`others` are the names that evaluation logs beside our own."""
     if (wanted := plan.args.metric_for_best_model) is None or held_out is None or plan.args.terms:
         return
-    names = [*_logged(plan), *others]
-    if isinstance(held_out, dict):
-        names = [f"{split}_{name}" for split in held_out for name in names]
+    names = [
+        f"{split}_{name}" if isinstance(held_out, dict) else name
+        for split, dataset in named_splits(None, held_out)
+        for name in (*_logged(plan, dataset), *others)
+    ]
     if (name := wanted.removeprefix("eval_")) not in names:
         close = [each for each in names if each.endswith(f"_{name}")] or difflib.get_close_matches(name, names, n=1)
         raise ValueError(
@@ -63,7 +73,7 @@ def check_best_metric(plan: Plan, held_out: Rows, others: Iterable[str] = ()) ->
         )
 
 
-def _logged(plan: Plan) -> list[str]:
+def _logged(plan: Plan, held_out: Rows) -> list[str]:
     args = plan.args
     names = ["loss", "entropy", *(("divergence", "top1_agreement") if plan.has_teacher else ())]
     if args.ce_weight or not plan.has_teacher:
@@ -75,9 +85,22 @@ def _logged(plan: Plan) -> list[str]:
     if plan.generation is None:
         names += ["mean_token_accuracy", "aux_loss", "num_tokens"]
     elif plan.generation.eval_generate:
-        measures = [*(metric.name for metric in plan.metrics), *USUAL, *BEHAVIOUR]
-        names += [f"sample_{name}" for name in dict.fromkeys(measures) if name != "divergence" or plan.scores_any_row]
+        measures = sample_names(plan.metrics, held_out, plan.options.eval_group_by, args.dataset_columns)
+        names += [f"sample_{name}" for name in measures if name != "divergence" or plan.scores_any_row]
     return [*names, "runtime", "samples_per_second", "steps_per_second"]
+
+
+def sample_names(metrics: list[Metric], held_out: Rows, group_by: str | None, columns: Any) -> list[str]:
+    """Of the means that an evaluation of these rows will have."""
+    asked, references = [metric.name for metric in metrics], []
+    for cells in written_cells(held_out):
+        with suppress(ValueError):  # Encoding will name such a row.
+            example = read_example(cells, checked_columns(columns))
+            references += [example.answer] if example and example.answer else []
+    may_be_labels = not references or labels_of(references)  # Without answers, the teacher's stand in.
+    names = [*asked, *USUAL, *BEHAVIOUR, *([MACRO_F1] if may_be_labels else []), *field_names(references)]
+    groups = groups_in(held_out, group_by) if group_by else []
+    return list(dict.fromkeys(names + [f"{name}/{group}" for name in asked for group in groups]))
 
 
 def note_shared_prompts(plan: Plan, train: Rows, held_out: Rows) -> None:

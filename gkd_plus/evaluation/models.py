@@ -11,6 +11,7 @@ from ..config.encoders import encoder_of
 from ..config.plan import Plan
 from ..config.specs import Loaded
 from ..core.distributed import any_rank, gathered, note, together
+from ..data.groups import group_of
 from ..generation.of_plan import with_room_for
 from ..generation.settings import Sampling, derived_seed
 from ..generation.student import Snapshot
@@ -109,6 +110,8 @@ class Evaluation:
         stand_ins = self._teachers_texts if self.teacher_writes and not self._longest_answer else None
         task = Task(plan.student.tokenizer, self.sampling.stop_ids, plan.question_of, plan.answer_of, stand_ins)
         task = replace(task, extras=lambda: {"environments": tools.environments} if tools else {})
+        if column := plan.options.eval_group_by:
+            task = replace(task, group_of=lambda row: group_of(row.columns, column))
         judge = self._divergences if plan.scores_any_row and not of_teacher else None
         records = evaluate(self.by_teacher if of_teacher else self.by_student, self.batches, plan.metrics, task, judge)
         if self.teacher_writes and not of_teacher:
@@ -125,7 +128,7 @@ class Evaluation:
         for metric in () if of_teacher else plan.metrics:
             if not any(metric.name in record["scores"] for record in records):
                 note(f"The metric `{metric.name}` applies to no evaluation row. It may need rows with answers.")
-        return means(records)
+        return means(records, [metric.name for metric in plan.metrics])
 
 
 def _key(row: Row) -> str:

@@ -1,5 +1,7 @@
 """Evaluation on a model's own samples. It needs no trainer: only something that answers rows, and the metrics."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..core.distributed import gathered, together
 from ..metrics.functions import Metric, Sample, sample_of
+from ..metrics.json_fields import field_names, field_scores
+from ..metrics.labels import MACRO_F1
 from ..metrics.text import behaviour, reference_scores, without_reasoning
+from ..report.results import confusion_of
 from ..report.stored import Stored
 from ..types import Row
 
@@ -27,6 +32,7 @@ class Task:
     question_of: Callable[[Row], str]
     answer_of: Callable[[Row], str | None]
     stand_ins: Callable[[Sequence[Row]], list[str]] | None = None  # Gives the references, if no row has an answer.
+    group_of: Callable[[Row], str] | None = None
     extras: Callable[[], Mapping[str, object]] = field(default=dict)  # More arguments for a user's metric.
 
 
@@ -53,10 +59,24 @@ def evaluate(
         records += gathered(own)
     for record in records[SHOWN:]:
         record.pop("tokens", None)
+    for record in records if field_names([record["reference"] for record in records]) else ():
+        record["scores"] |= field_scores(record["completion"], record["reference"])
     return records
 
 
-def means(records: Sequence[Stored]) -> dict[str, float]:
+def means(records: Sequence[Stored], by_group: Sequence[str]) -> dict[str, float]:
+    """All that is logged of these records. The metrics `by_group` also get a mean for each group."""
+    found, groups = _means(records), defaultdict(list)
+    if (confusion := confusion_of(records)) is not None:
+        found.setdefault(MACRO_F1, confusion.macro_f1)
+    for record in records:
+        for name in by_group if "group" in record else ():
+            if name in record["scores"]:
+                groups[f"{name}/{record['group']}"].append(record["scores"][name])
+    return found | {name: statistics.fmean(values) for name, values in sorted(groups.items())}
+
+
+def _means(records: Sequence[Stored]) -> dict[str, float]:
     """Over tokens for the divergence, and over rows for the rest. One that covers only some rows says how many."""
     weighted: dict[str, list[tuple[float, float]]] = {}
     for scores in (record["scores"] for record in records):
@@ -84,6 +104,8 @@ def _record(
     scores |= {"divergence": sum(divergence) / len(sample.ids)} if divergence else {}
     record: Stored = {"prompt": task.tokenizer.decode(row.prompt), "question": sample.question}
     record |= {"completion": sample.completion, "reference": sample.reference or "", "scores": scores}
+    if task.group_of is not None:
+        record["group"] = task.group_of(row)
     if row.images and number < _WITH_IMAGES:
         record["images"] = [image.thumbnail() for image in row.images[:_IMAGES_A_ROW]]
     if number < SHOWN:

@@ -113,13 +113,17 @@ def token_f1(prediction: str, reference: str) -> float:
     return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))
 
 
-def valid_json(prediction: str) -> float:
-    """Whether it is one JSON object or array, alone or in a code fence."""
-    fenced = _FENCED.fullmatch(prediction.strip())
+def parsed_json(text: str) -> object:
+    """Alone or in a code fence. None if it is no JSON."""
+    fenced = _FENCED.fullmatch(text.strip())
     try:
-        return float(isinstance(json.loads(fenced[1] if fenced else prediction, parse_constant=int), dict | list))
+        return json.loads(fenced[1] if fenced else text, parse_constant=int)
     except (ValueError, RecursionError):
-        return 0.0
+        return None
+
+
+def valid_json(prediction: str) -> float:
+    return float(isinstance(parsed_json(prediction), dict | list))
 
 
 def _rouge(name: str) -> Callable[[str, str], float]:

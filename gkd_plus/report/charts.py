@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .results import Run
+from .results import Run, is_of_a_group
 
 Points = list[tuple[float, float]]
 
@@ -50,6 +50,8 @@ def charts(runs: list[Run]) -> tuple[list[Chart], list[Chart]]:
 
 
 def _is_curve(key: str) -> bool:
+    if is_of_a_group(key):
+        return False
     return key == "share/student" or not (key.startswith(_NOT_CURVES) or key.endswith(("runtime", "second", "_time")))
 
 

@@ -1,19 +1,22 @@
 """`gkd-plus report`: one self-contained HTML page about a run, or about several."""
 
 import math
+from collections import Counter, defaultdict
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import Environment
 
+from ..metrics.labels import NO_LABEL
 from ..output.folder import RunFolder
 from .charts import charts
 from .collapse import CollapseWatch
-from .results import Run, read_run
+from .results import Column, Run, read_run
 from .stored import Stored
+from .verdict import verdict
 
-_SHOWN = 8
+_SHOWN, _FAILURES_OF_A_GROUP, _MOST_FAILURES = 8, 20, 400
 _TIMES = {"generate": "sampling", "teacher": "teacher forward", "student": "student forward, loss and backward"}
 
 
@@ -25,6 +28,8 @@ def write_report(folders: list[Path], output: Path | None = None) -> Path:
     leading, others = charts(runs)
     page = template.render(
         runs=runs,
+        verdict=verdict(runs[0]),
+        no_label=NO_LABEL,
         metrics=list(dict.fromkeys(name for run in runs for name in run.task_metrics)),
         same_prompts=len({tuple(sorted(row["prompt"] for row in run.columns[0].rows)) for run in runs if run.columns})
         < 2,
@@ -57,7 +62,7 @@ def _times(run: Run) -> list[Stored]:
 
 
 def _samples(runs: list[Run]) -> Stored:
-    """The first rows, and then some of the others that the student gets wrong."""
+    """The first rows, and some that a student gets wrong."""
     metric = next((name for run in runs for name in run.task_metrics), "")
     titled = [(column.role.capitalize(), column) for column in runs[0].columns]
     if len(runs) > 1:
@@ -67,8 +72,6 @@ def _samples(runs: list[Run]) -> Stored:
     right_or_wrong = all(set(column.values(metric)) <= {0, 1} for column in columns)
     groups = zip(*(column.rows for column in columns), strict=False)
     rows = [group for group in groups if len({row["prompt"] for row in group}) == 1]
-    students = [index for index, column in enumerate(columns) if column.role == "student"]
-    wrong = [group for group in rows[_SHOWN:] if any(group[i]["scores"].get(metric) == 0 for i in students)]
     values = sorted(
         value for group in rows for row in group for _, value in row.get("tokens", ()) if math.isfinite(value)
     )
@@ -77,6 +80,20 @@ def _samples(runs: list[Run]) -> Stored:
         "metric": metric,
         "right_or_wrong": right_or_wrong,
         "samples": rows[:_SHOWN],
-        "wrong": wrong[:_SHOWN],
+        "failures": _failures(columns, metric),
         "darkest": values[int(0.98 * len(values))] if values else 0,
     }
+
+
+def _failures(columns: list[Column], metric: str) -> list[Stored]:
+    """By group, from the one that fails most often. A failure is a score below a half, on a scale from 0 to 1."""
+    students = [index for index, column in enumerate(columns) if column.role == "student"]
+    if not students or not all(0 <= value <= 1 for column in columns for value in column.values(metric)):
+        return []
+    groups, failed = columns[students[0]].row_groups, defaultdict(list)
+    for group, *rows in zip(groups, *(column.rows for column in columns), strict=False):
+        if len({row["prompt"] for row in rows}) == 1 and any(rows[i]["scores"].get(metric, 1) < 0.5 for i in students):
+            failed[group].append(rows)
+    sizes, shown = Counter(groups), min(_FAILURES_OF_A_GROUP, _MOST_FAILURES // max(1, len(failed)))
+    found = [{"group": x, "count": len(rows), "of": sizes[x], "rows": rows[:shown]} for x, rows in failed.items()]
+    return sorted(found, key=lambda each: -each["count"] / each["of"])

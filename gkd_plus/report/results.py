@@ -1,57 +1,29 @@
 """The base model, the student and the teacher of one run, side by side."""
 
 import json
-import math
 import re
-import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+from ..metrics import json_fields
+from ..metrics.labels import MACRO_F1, Confusion, confusion
+from .scores import Score, score_of
 from .stored import Stored, read_models, read_samples
 
 BEHAVIOUR = ("stop_rate", "length", "repetition", "divergence")  # Measures of a sample that say nothing of the task.
 TEXT_METRICS = ("answer_match", "exact_match", "rougeL", "rouge1", "rouge2")  # A stored run may have them unasked.
 _STATE = "trainer_state.json"
-_Z = 1.96
 
 
-@dataclass(frozen=True)
-class Score:
-    """A mean over rows, with its 95% interval."""
-
-    mean: float
-    low: float
-    high: float
-    coverage: str = ""  # Such as "2 of 20 rows", unless it is over all of them.
-
-    def __str__(self) -> str:
-        return f"{self.value} ({self.interval})"
-
-    @property
-    def value(self) -> str:
-        return f"{self.mean:.{self._digits}f}"
-
-    @property
-    def interval(self) -> str:
-        bounds = f"{self.low:.{self._digits}f} to {self.high:.{self._digits}f}"
-        return f"{bounds}, {self.coverage}" if self.coverage else bounds
-
-    @property
-    def _digits(self) -> int:
-        return 1 if abs(self.mean) >= 10 else 2 if self.high - self.low > 0.03 or self.low == self.high else 3
+def is_of_a_group(logged: str) -> bool:
+    return "/" in logged.partition("sample_")[2]
 
 
-def score_of(values: list[float], weights: list[float] | None = None) -> Score:
-    """Wilson's interval for a share of right answers, and the normal one for anything else."""
-    count, mean = len(values), statistics.fmean(values, weights)
-    if set(values) <= {0, 1} and weights is None:
-        centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-        reach = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-        return Score(mean, max(0.0, centre - reach), min(1.0, centre + reach))
-    shares = [weight / sum(weights) for weight in weights] if weights else [1 / count] * count
-    variance = sum((share * (value - mean)) ** 2 for share, value in zip(shares, values, strict=True))
-    reach = _Z * math.sqrt(variance * count / max(1, count - 1))
-    return Score(mean, mean - reach if min(values) < 0 else max(0.0, mean - reach), mean + reach)
+def confusion_of(rows: Sequence[Stored]) -> Confusion | None:
+    answered = [row for row in rows if row["reference"]]
+    return confusion([row["completion"] for row in answered], [row["reference"] for row in answered])
 
 
 @dataclass(frozen=True)
@@ -65,7 +37,29 @@ class Column:
     def values(self, metric: str) -> list[float]:
         return [row["scores"][metric] for row in self.rows if metric in row["scores"]]
 
+    @cached_property
+    def confusion(self) -> Confusion | None:
+        return confusion_of(self.rows)
+
+    @cached_property
+    def row_groups(self) -> list[str | None]:
+        """Each row's: that of `eval_group_by`, or else its label."""
+        if self.confusion is None or any("group" in row for row in self.rows):
+            return [row.get("group") for row in self.rows]
+        labels = iter(self.confusion.of_rows)
+        return [next(labels) if row["reference"] else None for row in self.rows]
+
+    @cached_property
+    def groups(self) -> dict[str, "Column"]:
+        found: dict[str, Column] = {}
+        for group, row in zip(self.row_groups, self.rows, strict=True):
+            if group is not None:
+                found.setdefault(group, replace(self, rows=[])).rows.append(row)
+        return found
+
     def score(self, metric: str) -> Score | None:
+        if metric == MACRO_F1 and not self.values(metric) and self.confusion is not None:
+            return Score(self.confusion.macro_f1, *self.confusion.macro_f1_interval())
         if not (values := self.values(metric)):
             return None
         score = score_of(values, self.values("length") if metric == "divergence" else None)  # Over tokens, as logged.
@@ -84,40 +78,47 @@ class Run:
     def steps(self) -> int:
         return max((entry["step"] for entry in self.history), default=0)
 
+    @cached_property
+    def _measured(self) -> list[str]:
+        return list(dict.fromkeys(name for column in self.columns for row in column.rows for name in row["scores"]))
+
+    @property
+    def _fields(self) -> list[str]:
+        return [name for name in self._measured if name.startswith(json_fields.PREFIX)]
+
     @property
     def task_metrics(self) -> list[str]:
         """Those that were asked for, or else the usual ones that apply."""
-        found = dict.fromkeys(name for column in self.columns for row in column.rows for name in row["scores"])
+        found = self._measured
         asked = [name for name in self.models.get("metrics", ()) if name in found]
-        asked += [name for name in found if name not in (*asked, *BEHAVIOUR, *TEXT_METRICS)]
+        asked += [name for name in found if name not in (*asked, *BEHAVIOUR, *TEXT_METRICS, *self._fields)]
         return asked or [name for name in TEXT_METRICS[:3] if name in found]
 
     @property
+    def metric(self) -> str:
+        """The one that the verdict is about. It is empty if there is none."""
+        return next(iter(self.task_metrics), "")
+
+    @cached_property
     def table(self) -> dict[str, list[Score | None]]:
         """For each metric, the task's first, a score for each column."""
-        rows = {name: [column.score(name) for column in self.columns] for name in (*self.task_metrics, *BEHAVIOUR)}
+        names = *self.task_metrics, MACRO_F1, *self._fields, *BEHAVIOUR
+        rows = {name: [column.score(name) for column in self.columns] for name in names}
         return {name: scores for name, scores in rows.items() if any(scores)}
 
-    def score(self, role: str, metric: str) -> Score | None:
-        return next((column.score(metric) for column in self.columns if column.role == role), None)
+    def column(self, role: str) -> Column | None:
+        return next((column for column in self.columns if column.role == role), None)
 
-    @property
-    def verdict(self) -> str:
-        """One sentence on the first task metric."""
-        metric = next(iter(self.task_metrics), "")
-        base, student, teacher = (self.score(role, metric) for role in ("base", "student", "teacher"))
-        if base is None or student is None:
-            return ""
-        said = f"Training took {metric} from {base.value} to {student.value}"
-        said += f" on {student.coverage}" if student.coverage else ""
-        if teacher is None or teacher.mean <= base.mean:
-            return f"{said}."
-        closed = (student.mean - base.mean) / (teacher.mean - base.mean)
-        if closed > 1:
-            return f"{said}, past the teacher's {teacher.value}."
-        if closed <= 0:
-            return f"{said}. The teacher has {teacher.value}."
-        return f"{said}, which closes {closed:.0%} of the gap to the teacher's {teacher.value}."
+    def score(self, role: str, metric: str) -> Score | None:
+        return column.score(metric) if (column := self.column(role)) else None
+
+    @cached_property
+    def groups(self) -> dict[str, Column]:
+        """The student's that have a score, from the lowest."""
+        student = self.column("student")
+        scores = {name: each.score(self.metric) for name, each in (student.groups if student else {}).items()}
+        ordered = sorted((score.mean, name) for name, score in scores.items() if score)
+        return {name: student.groups[name] for _, name in ordered} if student else {}
 
     @property
     def description(self) -> str:

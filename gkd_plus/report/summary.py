@@ -2,6 +2,7 @@
 
 from ..core.terminal import printable, table
 from .results import Run
+from .verdict import verdict
 
 _LONGEST = 400  # Characters of a sample.
 
@@ -21,7 +22,7 @@ def summary(run: Run) -> str:
         f"Means over {len(run.columns[0].rows):,} prompts, with 95% intervals:",
         table(columns),
     ]
-    return printable("\n".join([*lines, *filter(None, [run.verdict])]))
+    return printable("\n".join([*lines, *verdict(run)]))
 
 
 def _short(text: str) -> str:

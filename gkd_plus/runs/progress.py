@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from ..core.terminal import printable
-from ..report.results import TEXT_METRICS
+from ..report.results import TEXT_METRICS, is_of_a_group
 
 _NOT_SHOWN = ("runtime", "per_second", "_time", "entropy", "top1_agreement", "num_tokens", "sample_repetition")
 
@@ -57,7 +57,7 @@ class ProgressBar(ProgressCallback):
             self._shown["loss"] = f"{logs['loss']:.4g}"
             self.training_bar.set_postfix(self._shown)
         names = [name for name in logs if name.startswith("eval_") and not name.endswith(self._not_shown)]
-        if names:
+        if names := [name for name in names if not is_of_a_group(name)]:
             values = ", ".join(f"{name.removeprefix('eval_')} {_short(logs[name])}" for name in names)
             self.training_bar.set_description("")
             self.training_bar.write(printable(f"Step {state.global_step}: {values}"))

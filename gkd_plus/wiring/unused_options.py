@@ -68,6 +68,7 @@ OF_A_CONFIG = [  # For every trainer.
     Need("truncation_mode", "a `max_length`", lambda args: args.max_length),
     Need(_PREDICTING, "`predict_with_generate`", lambda args: args.predict_with_generate),
     Need("sortish_sampler", "an older transformers. Use `train_sampling_strategy`"),
+    Demand("eval_group_by", "`eval_metrics`", lambda args: args.eval_metrics),
     Demand("top_p top_k min_p", "a `temperature` above 0", lambda args: args.temperature),
     Demand(_REWARDS, "`reward_funcs`", lambda args: args.reward_funcs),
     Need("scale_rewards", "GRPO's groups, which `reward_threshold` replaces", lambda x: x.reward_threshold is None),

@@ -7,7 +7,8 @@ from gkd_plus.output.folder import RunFolder
 from gkd_plus.report.card import write_cards
 from gkd_plus.report.collapse import CollapseWatch
 from gkd_plus.report.page import write_report
-from gkd_plus.report.results import read_run, score_of
+from gkd_plus.report.results import read_run
+from gkd_plus.report.scores import score_of
 from gkd_plus.report.stored import write_models, write_samples
 from gkd_plus.report.summary import summary
 

@@ -8,7 +8,7 @@ from accelerate import PartialState
 from trl import get_peft_config, get_quantization_config
 
 from ...config.declaring import option
-from ...config.sampling_options import EVAL_METRICS
+from ...config.sampling_options import EVAL_GROUP_BY, EVAL_METRICS
 
 __all__ = ["ModelConfig", "ScriptArguments", "get_kbit_device_map", "get_peft_config", "get_quantization_config"]
 
@@ -29,6 +29,9 @@ class ScriptArguments(trl.ScriptArguments):
     eval_dataset_name: str | None = option(None, "A separate file or data set to evaluate on.")
     max_train_samples: int | None = option(None, "Use only the first so many training rows.")
     max_eval_samples: int | None = option(None, "Use only the first so many evaluation rows.")
+    require: dict[str, float] | str | None = option(
+        None, "{metric: lower bound}. `gkd-plus eval` fails if the student [misses one](evaluation.md#gating-a-release)."
+    )
 
 
 def get_kbit_device_map() -> dict[str, int] | None:
@@ -41,4 +44,5 @@ class SampleArguments:
     """For the `sft` job, whose trainer never samples. The command measures the saved student instead."""
 
     eval_metrics: list[str] | None = option(None, EVAL_METRICS)
+    eval_group_by: str | None = option(None, EVAL_GROUP_BY)
     max_new_tokens: int = option(128, "The most tokens in a sample.")

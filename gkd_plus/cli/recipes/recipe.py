@@ -19,7 +19,8 @@ from ...data.mixture import load_mixture
 from ...data.pairs import question_key
 from ...data.prepare import Rows
 from ...data.sources import has_splits, load_source
-from ...evaluation.checks import check_best_metric, check_own_metrics
+from ...evaluation.bounds import Bounds, check_bounds, read_bounds
+from ...evaluation.checks import check_best_metric, check_own_metrics, sample_names
 from ...metrics.functions import resolve_metrics
 from ...models.loading.adapters import CONFIG as ADAPTER
 from ...runs.integrity import checkpoint_to_resume
@@ -37,6 +38,10 @@ from .arguments import (
 from .parser import TrlParser
 from .splits import (
     Splits,
+    choosing_prompts,
+    halves,
+    note_uneven_groups,
+    recorded_choosing,
     recorded_split,
     rules_of_run,
     split_at_random,
@@ -64,17 +69,36 @@ class Recipe:
     model: ModelConfig
     mixture: DatasetMixtureConfig
     samples: SampleArguments | None = None
-    held_out_keys: frozenset[str] = frozenset()  # Once the data are open.
+    held_out_keys: frozenset[str] = frozenset()  # Once the data are open, as are the next two.
+    choosing_keys: frozenset[str] = frozenset()  # Of the held-out prompts that choose the best checkpoint.
+    verdict_rows: Rows | None = None  # The held-out rows that do not.
 
     @property
     def metrics(self) -> list[str]:
         return getattr(self.samples or self.args, "eval_metrics", None) or []
+
+    @property
+    def group_by(self) -> str | None:
+        return getattr(self.samples or self.args, "eval_group_by", None) or None
+
+    @property
+    def bounds(self) -> Bounds:
+        return read_bounds(self.script.require)
+
+    @property
+    def _key(self) -> Key:
+        columns, text_field = self.args.dataset_columns, getattr(self.args, "dataset_text_field", "text")
+        if self.job == "embedding":
+            return partial(question_key, columns=columns)
+        return partial(prompt_key, columns=columns, text_field=text_field)
 
     def datasets(self, scored_run: Path | None = None) -> tuple[Rows, Rows | None]:
         """The training set, and the evaluation set or None. `scored_run` is the folder of a run that has trained."""
         script = self.script
         if bool(script.dataset_name) == bool(self.mixture.datasets):
             raise ValueError("Set either `dataset_name`, to a file or a data set, or a `datasets` mixture.")
+        if (self.group_by or self.bounds) and not self.metrics:
+            raise ValueError("`eval_group_by` and `require` have no effect without `eval_metrics`. Add those.")
         self._follow_stored_rules(scored_run)
         if self.mixture.test_split_size and script.eval_dataset_name and not self.args.has_first_rules:
             raise ValueError("`test_split_size` and `eval_dataset_name` both name the evaluation rows. Keep one.")
@@ -87,7 +111,24 @@ class Recipe:
                 "`test_split_size` or `dataset_test_split`, or turn evaluation off."
             )
         self.held_out_keys = splits.keys
-        return _first(splits.train, script.max_train_samples), _first(splits.held_out, script.max_eval_samples)
+        train, held_out = _first(splits.train, script.max_train_samples), _first(splits.held_out, script.max_eval_samples)
+        return train, None if held_out is None else main_first(lambda: self._divided(train, held_out, scored_run))
+
+    def _divided(self, train: Rows, held_out: Rows, scored_run: Path | None) -> Rows:
+        """Sets the rows of the verdict apart, and returns those that this command evaluates on first."""
+        if scored_run is not None:
+            self.choosing_keys = recorded_choosing(scored_run)
+        elif checkpoint := self.checkpoint():  # Its best score so far is of the rows that it began with.
+            self.choosing_keys = recorded_choosing(checkpoint.parent)
+        elif self.args.load_best_model_at_end and self.job != "embedding":
+            self.choosing_keys = choosing_prompts(held_out, self._key, self.group_by)
+        choosing, self.verdict_rows = halves(held_out, self._key, self.choosing_keys) if self.choosing_keys else [held_out] * 2
+        if self.group_by:
+            note_uneven_groups(train, self.verdict_rows, self.group_by)
+        if bounds := self.bounds:
+            metrics = resolve_metrics(self.metrics)
+            check_bounds(bounds, sample_names(metrics, self.verdict_rows, self.group_by, self.args.dataset_columns))
+        return choosing if scored_run is None else self.verdict_rows
 
     def checkpoint(self) -> Path | None:
         """The one to resume from. `true` may be left in a recipe, so a first run starts afresh."""
@@ -124,11 +165,7 @@ class Recipe:
 
     def _split(self, train: Rows, held_out: Rows | None, scored_run: Path | None) -> Splits:
         args, size, most = self.args, self.mixture.test_split_size, self.script.max_train_samples
-        key: Key = partial(
-            prompt_key, columns=args.dataset_columns, text_field=getattr(args, "dataset_text_field", "text")
-        )
-        if self.job == "embedding":
-            key = partial(question_key, columns=args.dataset_columns)
+        key = self._key
         recorded = None if scored_run is None else recorded_split(scored_run)
         if size and not args.has_first_rules:
             if scored_run is not None and not recorded and rules_of_run(scored_run):
@@ -136,7 +173,7 @@ class Recipe:
                     f"The run in {scored_run} has no record of held-out prompts, so `test_split_size` may pick "
                     "rows that it was trained on. Name unseen rows with `eval_dataset_name`."
                 )
-            return split_by_hash(train, size, key, recorded)
+            return split_by_hash(train, size, key, recorded, self.group_by)
         if size:
             train, drawn = split_at_random(train, size, args.seed, is_mixture=not self.script.dataset_name)
             held_out = drawn if held_out is None else held_out

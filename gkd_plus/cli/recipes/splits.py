@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from datasets import Dataset
@@ -10,7 +11,8 @@ from transformers import TrainerCallback, TrainingArguments, set_seed
 from ...core.data_rules import FIRST, rules_in_file
 from ...core.distributed import note
 from ...core.formats import read_versioned, versioned
-from ...data.held_out import Key, chosen, keeping, keys_of, own
+from ...data.groups import EMPTY, MOST_GROUPS, checked_groups, group_of, groups_in
+from ...data.held_out import Key, by_group, chosen, covering, keeping, keys_of, own
 from ...data.prepare import Rows
 from ...output.folder import RunFolder
 from ...report.stored import MODELS
@@ -27,9 +29,20 @@ class Splits:
     keys: frozenset[str] = frozenset()  # Of the prompts that are kept out of training.
 
 
-def split_by_hash(rows: Dataset, size: float, key: Key, recorded: frozenset[str] | None) -> Splits:
+def groups_of(rows: Rows, column: str | None, count: int) -> list[str]:
+    """Of each of the `count` rows. Without a column they are all in one."""
+    if column is None:
+        return [""] * count
+    groups = keys_of(rows, partial(group_of, column=column))
+    checked_groups(groups, column, rows)
+    return groups
+
+
+def split_by_hash(rows: Dataset, size: float, key: Key, recorded: frozenset[str] | None, group_by: str | None) -> Splits:
     keys = keys_of(rows, key)
-    held = frozenset(chosen(keys, size)) if recorded is None else recorded
+    held = recorded
+    if held is None:
+        held = frozenset(covering(chosen(keys, size), by_group(keys, groups_of(rows, group_by, len(keys)))))
     if held.isdisjoint(map(own, keys)):
         raise ValueError(f"The data have none of the prompts that {FILE} says were held out. Set `eval_dataset_name`.")
     train, held_out = keeping(rows, keys, _is_free_of(held)), keeping(rows, keys, lambda each: own(each) in held)
@@ -83,20 +96,61 @@ def without_trained_prompts(splits: Splits, key: Key, recorded: frozenset[str] |
     return splits
 
 
+def note_uneven_groups(train: Rows, held_out: Rows, column: str) -> None:
+    scored = set(groups_in(held_out, column))
+    if not isinstance(train, Dataset):
+        return
+    trained = set(keys_of(train, partial(group_of, column=column))) - {EMPTY}
+    if unscored := sorted(trained - scored):
+        note(f"Warning: no evaluation row is of these groups, so no score says anything of them: {_listed(unscored)}.")
+    if trained and (untrained := sorted(scored - trained - {EMPTY})):
+        note(f"No training row is of these groups: {_listed(untrained)}.")
+
+
+def _listed(groups: list[str]) -> str:
+    return ", ".join(map(repr, groups[:MOST_GROUPS])) + (" and more" if groups[MOST_GROUPS:] else "")
+
+
+def choosing_prompts(held_out: Rows, key: Key, group_by: str | None) -> frozenset[str]:
+    """Every second prompt of each group. These choose the best checkpoint, and the others give the verdict."""
+    keys = keys_of(held_out, key)
+    groups = by_group(keys, groups_of(held_out, group_by, len(keys)))
+    if not (choosing := frozenset(each for prompts in groups.values() for each in prompts[1::2])):
+        raise ValueError(
+            "`load_best_model_at_end` needs half of the evaluation prompts to choose a checkpoint, and the others to "
+            "score it. Hold out more rows, or turn it off."
+        )
+    return choosing
+
+
+def halves(held_out: Rows, key: Key, choosing: frozenset[str]) -> list[Rows]:
+    """The rows that have one of those prompts, and the others."""
+    tests = (lambda each: own(each) in choosing), (lambda each: own(each) not in choosing)
+    if not isinstance(held_out, Dataset):
+        return [held_out.filter(lambda row, test=test: test(key(row))) for test in tests]
+    keys = keys_of(held_out, key)
+    return [keeping(held_out, keys, test) for test in tests]
+
+
 @dataclass
 class RecordsSplit(TrainerCallback):
     folder: RunFolder
     keys: frozenset[str]
+    choosing: frozenset[str]
 
     def on_train_begin(self, args: TrainingArguments, *others: object, **kwargs: object) -> None:
         if args.should_save:
             with self.folder.writing() as place:
-                (place / FILE).write_text(versioned({"held_out": sorted(self.keys)}))
+                (place / FILE).write_text(versioned({"held_out": sorted(self.keys), "choosing": sorted(self.choosing)}))
 
 
 def recorded_split(run: Path) -> frozenset[str] | None:
     stored = read_versioned(run / FILE)
     return None if stored is None else frozenset(stored["held_out"])
+
+
+def recorded_choosing(run: Path) -> frozenset[str]:
+    return frozenset((read_versioned(run / FILE) or {}).get("choosing", ()))
 
 
 def rules_of_run(run: Path) -> int | None:
