@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from ..config.encoders import encoder_of, prepared_rows
+from ..config.options import TokenArguments
 from ..config.plan import Plan
 from ..config.specs import Loaded
 from ..config.teacher_entries import read_entries, sources_of
+from ..core._compat import shadowed
 from ..core.distributed import on_first_rank, rank
 from ..core.launch import lone_accelerator
 from ..data.batching.collator import RowCollator, RowReader
@@ -24,21 +27,36 @@ from .recipes.recipe import Recipe
 
 
 def cache(recipe: Recipe) -> None:
-    args = recipe.args
-    folder, args.teacher_cache_dir = args.teacher_cache_dir, None
-    sources = list(sources_of(read_entries(args)))
-    if not folder or not sources:
+    _folders(recipe.args)
+    recipe.datasets()
+    fill_cache(recipe)
+
+
+def _folders(args: TokenArguments) -> list[Path | None]:
+    """Each teacher's."""
+    with shadowed(args, "teacher_cache_dir", None):
+        sources = list(sources_of(read_entries(args)))
+    if not args.teacher_cache_dir or not sources:
         raise ValueError("Set `teacher_cache_dir`, the folder to write, and `teacher_model_name_or_path`.")
     if getattr(args, "lmbda", 0) > 0:
         raise ValueError("A cache cannot score the student's own samples. Set `lmbda: 0`.")
     if any(entry.align_tokenizers for entry in sources):
         raise ValueError("`align_tokenizers` cannot read a teacher cache. Train without one.")
-    args.teacher_cache_dir = folder
-    folders = [entry.cache for entry in sources_of(read_entries(args))]
-    training, held_out = recipe.datasets()
+    return [entry.cache for entry in sources_of(read_entries(args))]
+
+
+def fill_cache(recipe: Recipe) -> None:
+    """For a recipe whose data are open."""
+    folder, folders = Path(recipe.args.teacher_cache_dir), _folders(recipe.args)
+    with shadowed(recipe.args, "teacher_cache_dir", None):
+        _fill(recipe, folder, folders)
+    clear_device_cache(garbage_collection=True)
+
+
+def _fill(recipe: Recipe, folder: Path, folders: list[Path | None]) -> None:
+    args, training, held_out = recipe.args, recipe.rows.train, recipe.rows.watched
     if not all(hasattr(data, "__len__") for data in (training, held_out) if data is not None):
         raise ValueError("A stream cannot be cached. Turn `dataset_streaming` off for this command.")
-    args.teacher_cache_dir = None
     plan = recipe.plan(training, held_out)
     for source in (each for each in plan.sources if each.entry.kind or not each.is_whole):
         raise ValueError(
@@ -49,7 +67,7 @@ def cache(recipe: Recipe) -> None:
         plan, training, held_out
     )
     loaded = loaded_with(plan, None, lone_accelerator(args))
-    with on_first_rank(locked(Path(folder), "teacher_cache_dir")):
+    with on_first_rank(locked(folder, "teacher_cache_dir")):
         for route, own in zip(plan.teacher.routes(), folders, strict=True):
             if own is not None:
                 _write(plan, route.reader, own, [split.keeping(route.takes) for split in splits], loaded)

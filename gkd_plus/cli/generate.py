@@ -29,11 +29,14 @@ Questions = Callable[[], Iterator[Question]]
 
 
 def generate(options: argparse.Namespace) -> None:
-    _check(options)
+    check_options(options)
     if (dataset := load_source(options.data, options.split)) is None:
         raise ValueError(f"{options.data} has no split {options.split!r}. Set `--split`.")
     columns = checked_columns(_json(options, "dataset_columns") or None)
-    asked = partial(questions, dataset, columns, options.num_generations)
+    write_answers(options, partial(questions, dataset, columns, options.num_generations))
+
+
+def write_answers(options: argparse.Namespace, asked: Questions) -> None:
     keep = _filter(options, asked)
     values = options.temperature, options.max_new_tokens, options.system_prompt, options.seed
     settings = Settings(
@@ -79,7 +82,7 @@ def _run(asked: Questions, writer: AnswerWriter, journal: Journal, keep: Filter,
         raise ValueError(f"{len(failures):,} got no answer, and the next run asks again. The first is {failures[0]}")
 
 
-def _check(options: argparse.Namespace) -> None:
+def check_options(options: argparse.Namespace) -> None:
     for name in ("num_generations", "max_new_tokens", "concurrency", "timeout"):
         check_range(options, name, 1)
     check_range(options, "temperature", 0)

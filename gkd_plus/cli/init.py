@@ -8,93 +8,126 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
-import numpy as np
 import torch
-from datasets import Dataset
 from peft import LoraConfig
 
-from ..config.encoders import encoder_of
 from ..config.plan import Plan
 from ..config.teacher_entries import read_entries
 from ..core._compat import use_one_gpu
 from ..core.terminal import printable
-from ..data.findings import UNTEMPLATED
-from ..data.formats import unpack
-from ..data.prepare import tokenized
-from ..data.sources import has_splits, load_source
-from ..data.summary import STREAM_ROWS, Summary, summarized
-from ..losses.functional import IGNORE
-from ..metrics.text import final_number, valid_json
 from ..models.loading.compatibility import describe
 from ..trainers.gkd import GKDConfig
 from ..trainers.seq2seq import Seq2SeqGKDConfig
 from ..wiring.planning import make_plan
+from .first_recipe.data import Data, look_at
+from .first_recipe.teacher import TeachersScore, score_teacher
 from .machine import Fit, Machine, fit
 from .memory import measure
 from .shipped import copy_shipped
 
 Line = tuple[str, object, str]  # A key, its value, and why.
-_RANK, _MOST_HELD_OUT = 16, 100
+_RANK, _ENOUGH_STEPS = 16, 64
+_ENOUGH_TO_CHOOSE = 100  # Rows. With fewer, none can be spared to choose a checkpoint.
 
 
 @dataclass(frozen=True)
-class Data:
-    """What some evenly spaced rows of the file show."""
+class Request:
+    """The command's flags."""
 
-    rows: int
-    has_test_split: bool
-    columns: dict[str, str] | None
-    prompt_tokens: list[int]
-    answer_tokens: list[int]  # Of the rows that have an answer.
-    answers: list[str]
-    summary: Summary
-
-    @property
-    def all_answered(self) -> bool:
-        return len(self.answers) == len(self.prompt_tokens)
+    student: str
+    teacher: str
+    data: str
+    output: Path
+    dataset_columns: str | None = None
+    instruction: str | None = None
+    system_prompt: str | None = None
+    teacher_system_prompt: str | None = None
+    teacher_rows: int = 32
 
 
-def init(
-    student: str, teacher: str, source: str, output: Path, columns: str | None, machine: Machine | None = None
-) -> None:
+def init(request: Request, machine: Machine | None = None) -> None:
+    output, machine = request.output, machine or Machine.here()
     if output.exists():
         raise ValueError(f"{output} exists already. Choose another file with `--output`.")
-    machine = machine or Machine.here()
-    seq2seq = describe(student, None).config.is_encoder_decoder
-    config: type = Seq2SeqGKDConfig if seq2seq else GKDConfig
-    args = config(
-        _free_folder(output.stem), use_cpu=True, bf16=False, lmbda=1.0, max_new_tokens=1, dataset_columns=columns
-    )
-    use_one_gpu(args)
-    plan = make_plan(args, student, read_entries(args, teacher), seq2seq=seq2seq)
-    data = _look_at(plan, source)
-    for message in data.summary.findings.messages("train"):
-        print(printable(message))
-
-    length_lines, length = _lengths(plan, data, machine)
     dtype = "bfloat16" if machine.has_bf16 else "float32"
-    lora = LoraConfig(
-        r=_RANK, target_modules="all-linear", modules_to_save=["lm_head"] if plan.must_learn_to_stop else None
-    )
-    teachers = plan.sources[0].info
-    assert teachers is not None
-    loading = {"dtype": getattr(torch, dtype)}
-    place = fit(machine, measure(plan.student.config, loading, lora), measure(teachers.config, loading), length)
-    names: list[Line] = [("model_name_or_path", student, ""), ("teacher_model_name_or_path", teacher, "")]
-    names += [("dataset_name", source, ""), ("output_dir", args.output_dir, "")]
-    if data.columns:
-        names.append(("dataset_columns", data.columns, "" if columns else "So that the prompts get the chat template."))
-    sections = [names, _method(plan, data) + length_lines, _training(data, machine, place, dtype), _evaluation(data)]
+    plan = _plan(request, dtype)
+    data = look_at(plan, request.data, request.instruction, request.system_prompt)
+    for message in [*_what_was_read(data), *data.summary.findings.messages("train")]:
+        print(printable(message))
+    length_lines, length = _lengths(plan, data, machine)
+    place = _fit(plan, machine, dtype, length)
+    teachers = _teachers_score(plan, data, request.teacher_rows, place)
+
+    steps = math.ceil(data.rows / (place.rows * machine.count))
+    epochs = min(4, math.ceil(_ENOUGH_STEPS / steps))
+    sections = [
+        _names(request, plan, data),
+        _method(plan, data, teachers) + length_lines,
+        _training(steps, epochs, machine, place, dtype),
+        _evaluation(data) + _checkpoints(data, steps * epochs),
+    ]
     output.parent.mkdir(parents=True, exist_ok=True)
     text = "\n\n".join("\n".join(map(_yaml, lines)) for lines in sections)
     output.write_text(
         f"# For {machine}. It needs about {place.gib:.1f} GiB of that, and activations.\n{text}\n", encoding="utf-8"
     )
-
     if not place.fits:
         print(f"Warning: this needs about {place.gib:.0f} GiB, which may not fit on {machine}. Try a smaller teacher.")
-    command = _command("seq2seq" if seq2seq else "gkd", output, machine, place)
+    command = _command("seq2seq" if plan.is_seq2seq else "gkd", output, machine, place)
     print(printable(f"Wrote {output}. Train with:\n\n  {command}"))
+
+
+def _plan(request: Request, dtype: str) -> Plan:
+    seq2seq = describe(request.student, None).config.is_encoder_decoder
+    config: type = Seq2SeqGKDConfig if seq2seq else GKDConfig
+    args = config(
+        _free_folder(request.output.stem),
+        use_cpu=not torch.accelerator.is_available(),
+        bf16=False,
+        lmbda=1.0,
+        max_new_tokens=1,
+        dataset_columns=request.dataset_columns,
+        teacher_system_prompt=request.teacher_system_prompt,
+        teacher_model_init_kwargs={"dtype": dtype} | ({"device_map": "auto"} if torch.cuda.is_available() else {}),
+    )
+    use_one_gpu(args)
+    return make_plan(args, request.student, read_entries(args, request.teacher), seq2seq=seq2seq)
+
+
+def _fit(plan: Plan, machine: Machine, dtype: str, length: int) -> Fit:
+    head = ["lm_head"] if plan.must_learn_to_stop else None
+    lora, teachers = LoraConfig(r=_RANK, target_modules="all-linear", modules_to_save=head), plan.sources[0].info
+    assert teachers is not None
+    loading = {"dtype": getattr(torch, dtype)}
+    return fit(machine, measure(plan.student.config, loading, lora), measure(teachers.config, loading), length)
+
+
+def _what_was_read(data: Data) -> list[str]:
+    said = [f"The {name} is {data.columns[name]!r}." for name in ("question", "answer") if name in data.columns]
+    return [" ".join(said)] * bool(said) + [f"The labels are: {', '.join(data.labels)}."] * bool(data.labels)
+
+
+def _teachers_score(plan: Plan, data: Data, rows: int, place: Fit) -> TeachersScore | None:
+    if rows < 1 or not place.fits:
+        return None
+    if not any(data.answers):
+        print("No row has an answer, so the teacher is not scored, and the student is compared with what it writes.")
+        return None
+    score = score_teacher(plan, data, rows)
+    print(printable(str(score)))
+    return score
+
+
+def _names(request: Request, plan: Plan, data: Data) -> list[Line]:
+    lines: list[Line] = [
+        ("model_name_or_path", request.student, ""),
+        ("teacher_model_name_or_path", request.teacher, ""),
+    ]
+    lines += [("teacher_system_prompt", request.teacher_system_prompt, "")] if request.teacher_system_prompt else []
+    lines += [("dataset_name", request.data, ""), ("output_dir", plan.args.output_dir, "")]
+    has_fixed_text = any(name.startswith("fixed_") for name in data.columns)
+    why = "Give the student the same fixed text when you serve it." if has_fixed_text else ""
+    return lines + ([("dataset_columns", data.columns, why)] if data.columns else [])
 
 
 def _free_folder(name: str) -> str:
@@ -103,38 +136,29 @@ def _free_folder(name: str) -> str:
     return next(folder for folder in folders if not any(Path(folder).glob("*")))
 
 
-def _look_at(plan: Plan, source: str) -> Data:
-    whole = load_source(source, "train")
-    if not isinstance(whole, Dataset):
-        raise ValueError(f"{source} has no split `train`. Give one of its files instead.")
-    some = whole.select(range(0, len(whole), math.ceil(len(whole) / STREAM_ROWS))) if len(whole) else whole
-    rows = tokenized(some, encoder_of(plan, training=False), "train")
-    summary = summarized(rows, "train")
-    summary.refuse_if_empty(encoder_of(plan, training=False).budget.prompt_room())
-    if summary.findings.counts[UNTEMPLATED] == len(rows) and not plan.args.dataset_columns:
-        answered = all("completion" in unpack(row) for row in some)
-        plan.args.dataset_columns = {"question": "prompt"} | ({"answer": "completion"} if answered else {})
-        rows = tokenized(some, encoder_of(plan, training=False), "train")
-        summary = summarized(rows, "train")
-    prompts, answers = [], []
-    for row in rows.select_columns(["prompt_ids", "labels"]):
-        if row["prompt_ids"]:
-            prompts.append(len(row["prompt_ids"]))
-            answers.append([label for label in row["labels"] if label != IGNORE])
-    answers = list(filter(None, answers))
-    texts = [plan.student.tokenizer.decode(answer, skip_special_tokens=True).strip() for answer in answers]
-    has_test_split = has_splits(source) and load_source(source, "test") is not None
-    columns = plan.args.dataset_columns if isinstance(plan.args.dataset_columns, dict) else None
-    return Data(len(whole), has_test_split, columns, prompts, list(map(len, answers)), texts, summary)
-
-
-def _method(plan: Plan, data: Data) -> list[Line]:
-    lines: list[Line] = [("cold_start", 0.5, "The first half of the steps only fine-tunes.")]
+def _method(plan: Plan, data: Data, teachers: TeachersScore | None) -> list[Line]:
+    """The file's own answers count for more, the more often the teacher is wrong."""
+    head: Line = ("lora_modules_to_save", ["lm_head"], "The student has yet to learn to end its turn.")
+    lines = [head] * plan.must_learn_to_stop
+    if teachers is not None and data.all_answered and not teachers.is_able:
+        print("So this recipe trains on the file's answers alone, and only compares the student with the teacher.")
+        why = "The teacher cannot do the task, so the student learns from the file's answers alone."
+        return [*lines, ("lmbda", 0.0, ""), ("ce_weight", 1.0, ""), ("distill_weight", 0.0, why)]
+    lines.append(("cold_start", 0.5, "The first half of the steps only fine-tunes."))
     if not data.all_answered:
         lines.append(("seq_kd", True, "Not every row has an answer, so the teacher writes the text for that."))
-    lines += [("lmbda", 1.0, "Then the student learns on its own samples,"), ("beta", 1.0, "by reverse KL.")]
-    head: Line = ("lora_modules_to_save", ["lm_head"], "The student has yet to learn to end its turn.")
-    return lines + [head] * plan.must_learn_to_stop
+    lines.append(("lmbda", 1.0, "Then the student learns on its own samples."))
+    if teachers is None or not (data.all_answered and teachers.is_often_wrong):
+        return [*lines, ("beta", 1.0, "Reverse KL.")]
+    lines.append(
+        ("reward_funcs", [teachers.metric], "The teacher is often wrong, so the file's answers check each sample.")
+    )
+    lines.append(("reward_threshold", 1.0, "The student fine-tunes on those that are right."))
+    return [
+        *lines,
+        ("distill_weight", 0.1, "Small, so that the reward outweighs the teacher."),
+        ("beta", 0.0, "Forward KL."),
+    ]
 
 
 def _rounded_up(value: float, multiple: int) -> int:
@@ -148,12 +172,12 @@ def _lengths(plan: Plan, data: Data, machine: Machine) -> tuple[list[Line], int]
         new = _rounded_up(1.25 * max(data.answer_tokens), 32)
         why = "Room for the longest answer."
     new, prompt = min(new, plan.positions or new), _rounded_up(max(data.prompt_tokens), 32)
+    plan.args.max_new_tokens = new
     return [("max_new_tokens", new, why)], prompt + max(new, *data.answer_tokens, 0)
 
 
-def _training(data: Data, machine: Machine, place: Fit, dtype: str) -> list[Line]:
-    steps = math.ceil(data.rows / (place.rows * machine.count))
-    epochs = min(4, math.ceil(24 / steps))
+def _training(steps: int, epochs: int, machine: Machine, place: Fit, dtype: str) -> list[Line]:
+    """`steps` are those of an epoch."""
     lines: list[Line] = [("use_peft", True, "LoRA."), ("lora_r", _RANK, ""), ("lora_target_modules", "all-linear", "")]
     lines.append(("learning_rate", 1e-3 if steps <= 100 else 2e-4, "It falls to 0 by the end."))
     lines.append(("num_train_epochs", epochs, f"About {steps * epochs:,} steps. `max_steps` makes a shorter trial."))
@@ -169,23 +193,35 @@ def _training(data: Data, machine: Machine, place: Fit, dtype: str) -> list[Line
     return [*lines, ("logging_steps", max(1, steps * epochs // 100), "")]
 
 
+def _held_out(data: Data) -> int:
+    """A rare label needs more rows to show, and its answers are short."""
+    share = 0.2 if data.rows >= _ENOUGH_TO_CHOOSE else 0.1
+    return min(1000 if data.labels else 200, math.ceil(share * data.rows))
+
+
 def _evaluation(data: Data) -> list[Line]:
     export: Line = ("save_merged_model", True, "So that plain transformers loads OUTPUT_DIR/merged.")
     if data.rows < 10 and not data.has_test_split:
         return [export]
-    metric, why = "token_f1", "Words in common with the answer. `file.py:function` names a metric of your own."
-    if not data.answers:
-        why = "Words in common with the teacher's answer. `file.py:function` names a metric of your own."
-    elif np.mean([final_number(answer) is not None for answer in data.answers]) > 0.9:
-        metric, why = "answer_match", "Whether the final number is right."
-    metrics = [metric]
-    if data.answers and np.mean(list(map(valid_json, data.answers))) > 0.9:
-        metrics, why = ["valid_json", metric], "Whether it parses, and its words in common with the answer."
-    lines: list[Line] = [("max_eval_samples", _MOST_HELD_OUT, "Of the data set's `test` split.")]
+    lines: list[Line] = [("max_eval_samples", 1000 if data.labels else 200, "Of the data set's `test` split.")]
     if not data.has_test_split:
-        held_out = min(_MOST_HELD_OUT, math.ceil(data.rows / 10))
-        lines = [("test_split_size", float(f"{held_out / data.rows:.2g}"), f"About {held_out} rows are held out.")]
-    return [*lines, ("eval_metrics", metrics, why), export]
+        count = _held_out(data)
+        lines = [("test_split_size", float(f"{count / data.rows:.2g}"), f"About {count} rows are held out.")]
+    lines.append(("eval_metrics", *data.metrics))
+    lines += [("eval_group_by", data.group_by, "Each of its values gets a score.")] if data.group_by else []
+    return [*lines, ("forgetting_check", True, "How far the student moves on prompts outside the task."), export]
+
+
+def _checkpoints(data: Data, steps: int) -> list[Line]:
+    every = min(500, math.ceil(steps / 4))
+    lines: list[Line] = [("save_steps", every, ""), ("save_total_limit", 2, "")]
+    if data.rows < _ENOUGH_TO_CHOOSE:
+        return lines
+    sees_every_label = not data.has_test_split and _held_out(data) >= 8 * len(data.labels) > 0
+    metric = "macro_f1" if sees_every_label else data.metrics[0][0]
+    lines += [("eval_strategy", "steps", ""), ("eval_steps", every, "")]
+    lines.append(("load_best_model_at_end", True, "Half of the held-out rows choose it, and the others score it."))
+    return [*lines, ("metric_for_best_model", f"sample_{metric}", "")]
 
 
 def _yaml(line: Line) -> str:

@@ -28,9 +28,27 @@ from ..trainers.sft_rows import sft_splits
 from ..types import Row
 from . import two_tokenizations
 from .machine import Machine
+from .measuring import check_further_rows
 from .memory import Work, as_one, estimate, measure
 from .recipes.arguments import get_peft_config
 from .recipes.recipe import Recipe
+from .recipes.stages import GENERATE, Stage
+from .staged import checked_stages, naming
+
+
+def inspect_stages(stages: list[Stage], rows: int, ranks: int) -> None:
+    barred = checked_stages(stages, before=use_one_gpu)
+    for stage in (each for each in stages if each.job not in (GENERATE, "embedding")):
+        print(f"\n{stage.title}")
+        recipe = stage.outline()
+        recipe.barred = barred
+        if stage.answers is not None and stage.answers.exists():
+            recipe.answers = stage.answers
+        elif stage.answers is not None and (getattr(recipe.args, "lmbda", 0) < 1 or recipe.args.cold_start):
+            print("Its options pass. Its rows can be shown once the teacher has answered them.")
+            continue
+        with naming(stage):
+            inspect(recipe, rows, ranks)
 
 
 def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
@@ -51,6 +69,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
     for message in plan.compatibility.notes:
         print(f"  {printable(message)}")
     recipe.check_metrics(plan, held_out)
+    check_further_rows(recipe)
     check_rewards(plan, training)
     splits = {name: _opening(dataset, name) for name, dataset in named_splits(training, held_out)}
     by_trl = recipe.job == "sft" and not plan.student.image_inputs

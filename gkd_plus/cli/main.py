@@ -6,11 +6,13 @@ import logging
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from .. import __version__
 from ..core.terminal import printable
 from ..report.page import write_report
+from .generate_options import add_generate_options
 from .help import job_help, refuse_mistyped_flags
 from .shipped import copy
 
@@ -25,6 +27,7 @@ _TOKEN_JOBS = ("gkd", "distillation", "sft", "seq2seq")
 _ON_RECIPES = {
     "inspect": ("show what a recipe would train on, without loading weights", _TOKEN_JOBS),
     "cache": ("store the teacher's outputs for off-policy training", _TOKEN_JOBS),
+    "sweep": ("try several values of any options, and keep the best student", _TOKEN_JOBS),
     "eval": ("compare a saved student with its base and any teacher", _TOKEN_JOBS),
 }
 # By logger: warnings that libraries give as they are imported, whether or not the run uses them.
@@ -41,6 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--teacher", required=True, help="a larger model with the same tokenizer")
     init.add_argument("--data", required=True, help="a JSONL, JSON, CSV or Parquet file, a folder or a hub id")
     init.add_argument("--dataset_columns", help='your own column names, such as \'{"question": "query"}\'')
+    init.add_argument("--instruction", help="what to do with a row. It stands before each prompt")
+    init.add_argument("--system_prompt", help="for the student and the teacher")
+    init.add_argument("--teacher_system_prompt", help="for the teacher alone")
+    init.add_argument("--teacher_rows", type=int, default=32, help="to score the teacher on. 0 loads no weights")
     init.add_argument("--output", type=Path, default=Path("recipe.yaml"), help="default: recipe.yaml")
     for name, text in _TRAINING.items():
         commands.add_parser(name, help=text, add_help=False)
@@ -51,9 +58,11 @@ def _parser() -> argparse.ArgumentParser:
         tools[name].add_argument("--job", choices=jobs, default="gkd", help="the job that the recipe is for")
     tools["inspect"].add_argument("--rows", type=int, default=3, help="how many rows to show")
     tools["inspect"].add_argument("--ranks", type=int, default=8, help="the number of ranks to estimate memory for")
+    tools["sweep"].epilog = "An option with several values is varied, as in `--learning_rate 1e-4 1e-3 1e-2`."
+    tools["sweep"].add_argument("--finish_all", action="store_true", help="stop no trial early")
     tools["eval"].add_argument("--student", help="the saved student (default: the recipe's output_dir)")
     text = "write a teacher's answers to a file of prompts, as JSONL to train on"
-    _add_generate_options(commands.add_parser("generate", help=text, description=text, allow_abbrev=False))
+    add_generate_options(commands.add_parser("generate", help=text, description=text, allow_abbrev=False))
     shrink = commands.add_parser("shrink", help="make a student from some of a teacher's layers")
     shrink.add_argument("teacher")
     shrink.add_argument("output_dir")
@@ -68,41 +77,6 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help=text, description=text)
     check.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is an accelerator")
     return parser
-
-
-def _add_generate_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--teacher", required=True, help="a hub id or a folder, or with --server_url the server's name for the model")
-    add("--data", required=True, help="a JSONL, JSON, CSV or Parquet file, a folder or a hub id")
-    add("--output", required=True, type=Path, help="the JSONL file. The same command goes on where it stopped")
-    add("--server_url", help="an OpenAI-compatible endpoint. Its key is read from GKD_PLUS_API_KEY")
-    add("--num_generations", type=int, default=1, help="samples for each prompt (default: 1)")
-    add("--temperature", type=float, default=0.9, help="0 is greedy (default: 0.9)")
-    add("--max_new_tokens", type=int, default=1024, help="default: 1024")
-    add("--system_prompt", help="for the teacher alone. It is not written to the output")
-    add("--metric", help="keep only good answers: a name or a function, as in eval_metrics")
-    add("--min_score", type=float, help="the lowest score that is kept (default: 1)")
-    add("--keep_unfinished", action="store_true", help="also keep answers that ran out of tokens")
-    add("--concurrency", type=int, default=16, help="requests, or a local model's rows, at once (default: 16)")
-    add(
-        "--fixed_shape_decoding",
-        nargs="?",
-        const=True,
-        type=_true_or_false,
-        help="true or false, for a local model (default: on CUDA)",
-    )
-    add("--timeout", type=float, default=600, help="seconds for which a request is tried (default: 600)")
-    add("--request_options", help="more fields for each request, as JSON. A null removes one")
-    add("--teacher_model_init_kwargs", help='how a local model is loaded, such as \'{"dtype": "bfloat16"}\'')
-    add("--dataset_columns", help='your own column names, such as \'{"question": "query"}\'')
-    add("--split", default="train", help="of data that has several (default: train)")
-    add("--seed", type=int, default=0)
-
-
-def _true_or_false(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
-    return text.lower() == "true"
 
 
 def run(argv: list[str]) -> None:
@@ -137,19 +111,13 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help, usage errors and reports do not wait for torch.
     from ..core.distributed import leave_the_other_ranks
-    from . import cache, check, evaluate, generate, init, inspection, shrink, train
-    from .recipes import recipe
+    from . import check, generate, init, shrink
 
-    if options.command in _TRAINING:
-        train.train(options.command, rest)
+    if options.command in (*_TRAINING, *_ON_RECIPES):
+        _run_recipe(options, rest)
     elif options.command == "init":
-        init.init(options.student, options.teacher, options.data, options.output, options.dataset_columns)
-    elif options.command == "inspect":
-        inspection.inspect(recipe.parse_recipe(options.job, rest), options.rows, options.ranks)
-    elif options.command == "cache":
-        cache.cache(recipe.parse_recipe(options.job, rest))
-    elif options.command == "eval":
-        evaluate.evaluate(recipe.parse_recipe(options.job, rest), options.student)
+        given = {name: value for name, value in vars(options).items() if name != "command"}
+        init.init(init.Request(**given))
     elif options.command == "generate":
         generate.generate(options)
     elif options.command == "check":
@@ -157,6 +125,35 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
     else:
         shrink.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
     atexit.register(leave_the_other_ranks)  # Not after an error, when it could wait for ranks that are still at work.
+
+
+def _run_recipe(options: argparse.Namespace, rest: list[str]) -> None:
+    from . import cache, evaluate, inspection, staged, train
+    from .recipes.recipe import parse_recipe
+    from .recipes.stages import read_stages
+
+    command, job = options.command, getattr(options, "job", options.command)
+    if command == "sweep":
+        if find_spec("optuna") is None:
+            raise ValueError("`gkd-plus sweep` needs Optuna. Install the `sweep` extra, or `pip install optuna`.")
+        from .sweep import sweep
+
+        return sweep(job, rest, stops_early=not options.finish_all)
+    stages = read_stages(job, rest)
+    if command == "eval":
+        evaluate.evaluate(stages[-1].recipe() if stages else parse_recipe(job, rest), options.student)
+    elif command == "inspect" and stages:
+        inspection.inspect_stages(stages, options.rows, options.ranks)
+    elif command == "inspect":
+        inspection.inspect(parse_recipe(job, rest), options.rows, options.ranks)
+    elif command == "cache" and stages:
+        raise ValueError("A stage fills its own `teacher_cache_dir` before it trains. Run the recipe itself.")
+    elif command == "cache":
+        cache.cache(parse_recipe(job, rest))
+    elif stages:
+        staged.run_stages(stages)
+    else:
+        train.train(parse_recipe(job, rest))
 
 
 def main(*command: str) -> None:

@@ -1,11 +1,12 @@
 """The training jobs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer
+from accelerate.utils.memory import clear_device_cache
+from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer, TrainerCallback
 
 from ..core.terminal import printable
-from ..data.prepare import Rows
 from ..evaluation.bounds import missed, outcome
 from ..evaluation.samples import means
 from ..metrics.text import reference_scores
@@ -15,51 +16,72 @@ from ..report.results import read_run
 from ..report.summary import summary
 from ..runs.progress import use_progress_bar
 from ..servers.client import ServerError
-from .evaluate import measure_models
-from .recipes.recipe import PREDICTION_METRICS, Recipe, parse_recipe
+from .measuring import check_further_rows, measure_models
+from .recipes.recipe import PREDICTION_METRICS, Recipe
 from .recipes.splits import RecordsSplit
 
 
-def train(job: str, argv: list[str] | None = None) -> None:
-    recipe = parse_recipe(job, argv)
-    args, folder = recipe.args, Path(recipe.args.output_dir)
-    training, held_out = recipe.datasets()
-    if job != "embedding" and (recipe.metrics or args.metric_for_best_model):
-        recipe.check_metrics(recipe.plan(training, held_out, quiet=True), held_out)
-    _train_and_save(recipe, training, held_out)
-    if recipe.metrics and (recipe.samples is not None or recipe.choosing_keys):
-        measure_models(recipe, args.output_dir, recipe.verdict_rows)
-    if args.should_save:
-        run = read_run(folder)
-        if run.models:
-            own = RunFolder(folder)
-            own.go_on()
-            write_cards(own, run, {})  # Now with the scores.
-        print(summary(run))
-        if recipe.bounds and (student := run.column("student")):
-            print(printable(outcome(missed(recipe.bounds, means(student.rows, run.task_metrics)))))
-        print(f"Saved to {args.output_dir}")
+def train(recipe: Recipe) -> None:
+    recipe.datasets()
+    check(recipe)
+    rows = recipe.rows
+    measures = bool(recipe.metrics and (recipe.samples or rows.choosing or rows.further or rows.outside))
+    train_and_save(recipe, is_measured_later=measures)
+    conclude(recipe, measures)
 
 
-def _train_and_save(recipe: Recipe, training: Rows, held_out: Rows | None) -> None:
-    args, resume = recipe.args, recipe.checkpoint()
+def check(recipe: Recipe, always: bool = False) -> None:
+    """What the trainer would find only once its models are loaded, and with `always` the rest too."""
+    rows = recipe.rows
+    if recipe.job != "embedding" and (always or recipe.metrics or recipe.args.metric_for_best_model):
+        recipe.check_metrics(recipe.plan(rows.train, rows.watched, quiet=True), rows.watched)
+        check_further_rows(recipe)
+
+
+def conclude(recipe: Recipe, measures: bool) -> None:
+    """With `measures`, the saved student is scored on the rows of the verdict. Otherwise its trainer has done that."""
+    args, folder, scores = recipe.args, Path(recipe.args.output_dir), None
+    if measures and recipe.metrics:
+        clear_device_cache(garbage_collection=True)
+        scores = measure_models(recipe, args.output_dir)["student"]
+    if not args.should_save:
+        return
+    run = read_run(folder, afterwards=scores is not None)
+    if run.models:
+        own = RunFolder(folder)
+        own.go_on()
+        write_cards(own, run, {})  # Now with the scores.
+    print(summary(run))
+    if recipe.bounds and (student := run.column("student")):
+        print(printable(outcome(missed(recipe.bounds, scores or means(student.rows, run.task_metrics)))))
+    print(f"Saved to {folder}")
+
+
+def train_and_save(recipe: Recipe, callbacks: Sequence[TrainerCallback] = (), is_measured_later: bool = False) -> None:
+    """For a recipe whose data are open."""
+    args, resume, rows = recipe.args, recipe.checkpoint(), recipe.rows
     args.resume_from_checkpoint = args.resume_from_checkpoint if resume else False
-    if recipe.metrics and recipe.samples is None and not resume:
+    gives_verdict = bool(recipe.metrics) and not is_measured_later
+    if gives_verdict and not resume:
         args.eval_on_start = True  # The base model's score is what the student's is compared with.
-    evaluates = args.eval_strategy != "no" or args.eval_on_start or args.do_eval or bool(recipe.metrics)
-    trainer = recipe.trainer(training, held_out if evaluates else None)
+    evaluates = args.eval_strategy != "no" or args.eval_on_start or args.do_eval or gives_verdict
+    evaluates |= bool(recipe.metrics and recipe.samples)
+    trainer = recipe.trainer(rows.train, rows.watched if evaluates else None)
     use_progress_bar(trainer)
     if not args.has_first_rules:
-        trainer.add_callback(RecordsSplit(trainer.run_folder, recipe.held_out_keys, recipe.choosing_keys))
+        prompts = {"held_out": rows.held_out, "choosing": rows.choosing, "barred": rows.barred}
+        trainer.add_callback(RecordsSplit(trainer.run_folder, prompts))
+    for callback in callbacks:
+        trainer.add_callback(callback)
     if getattr(args, "predict_with_generate", False):
         trainer.compute_metrics = lambda found: text_metrics(trainer.processing_class, found)
     takes_the_last = str(args.resume_from_checkpoint).lower() == "true"
     trainer.train(resume_from_checkpoint=resume and (takes_the_last or str(resume)))
     trainer.save_model(args.output_dir)  # First, so that an evaluation that fails loses nothing.
     trainer.save_state()
-    if evaluates and held_out is not None:
+    if evaluates and rows.watched is not None:
         try:
-            _evaluate_at_the_end(trainer, scores_teacher=not (recipe.metrics and recipe.choosing_keys))
+            _evaluate_at_the_end(trainer, scores_teacher=not is_measured_later)
         except ServerError as error:
             raise ServerError(f"{error} The student is trained and saved. Score it with `gkd-plus eval`.") from None
         trainer.save_state()

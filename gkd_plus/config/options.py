@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
-from ..data.formats import COLUMNS
+from ..data.formats import COLUMNS, FIXED_TEXTS
 from ..losses.divergences import FORMULAS, Divergence
 from ..losses.features import HIDDEN_LOSSES
 from ..vision.reading import ImageReader
@@ -20,9 +20,10 @@ PADDING_FREE = (
     "where that costs attention nothing."
 )
 MAX_LENGTH = "Cut a row to so many tokens. Default: nothing is cut, and a row that the models cannot take is left out."
+_KEYS = [*COLUMNS, *FIXED_TEXTS]
 
 
-def checked_columns(columns: dict[str, str] | str | None, known: list[str] = COLUMNS) -> dict[str, str] | None:
+def checked_columns(columns: dict[str, str] | str | None, known: list[str] = _KEYS) -> dict[str, str] | None:
     if columns is not None and not (
         isinstance(columns, dict) and all(key in known and isinstance(value, str) for key, value in columns.items())
     ):
@@ -190,7 +191,9 @@ class TokenOptions(VisionOptions, HiddenOptions, TeacherKindOptions, TeacherName
         "memory. Default: micro-batches of `per_device_train_batch_size` rows.",
     )
     dataset_columns: dict[str, str] | str | None = option(
-        None, "{standard column: your column or a {template}}.", on_resume="ignore"
+        None,
+        "{standard column: your column or a {template}}, and any [fixed text](data.md#other-column-names).",
+        on_resume="ignore",
     )
     save_merged_model: bool | None = option(
         None,

@@ -11,7 +11,7 @@ from ..core.distributed import note
 from ..data.batching.batches import BatchesInHalves, CausalBatches, Seq2SeqBatches
 from ..data.batching.collator import pad_id
 from ..data.encode.lengths import least, position_limit
-from ..data.formats import Example, read_example
+from ..data.formats import TEACHERS_ANSWER, Example, read_example
 from ..generation.toolbox import Toolbox
 from ..metrics.functions import Metric
 from ..models.loading.compatibility import Compatibility, ModelInfo
@@ -143,7 +143,7 @@ class Plan:
             ):
                 return replace(example, messages=example.messages and without_marks(example.messages))
             if self.formatting_func is None:
-                return read_example(row.columns, columns)
+                return read_example({**row.columns, TEACHERS_ANSWER: None}, columns)  # With its own answer.
         return None
 
     def question_of(self, row: Row) -> str:

@@ -14,8 +14,9 @@ from .safe_config import SafeConfig
 
 Config = TypeVar("Config", bound=SafeConfig)
 EVAL_METRICS = (
-    "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `rouge1`, `rouge2`, `rougeL`, "
-    "`valid_json`, or your own function as `module:function`, `file.py:function` or a callable."
+    "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `label_match`, `rouge1`, "
+    "`rouge2`, `rougeL`, `json_match`, `valid_json`, or your own function as `module:function`, `file.py:function` "
+    "or a callable."
 )
 EVAL_GROUP_BY = "A column by whose values each of the `eval_metrics` is also given."
 

@@ -9,7 +9,17 @@ from typing import Any
 from ..losses.functional import IGNORE
 from ..vision.pictures import Picture
 from .findings import NULLS, UNUSED, finding
-from .messages import Message, RowError, as_text, has_null_arguments, parsed, read_message, reasoning_of, without_nulls
+from .messages import (
+    Message,
+    RowError,
+    as_text,
+    has_null_arguments,
+    parsed,
+    read_message,
+    reasoning_of,
+    with_system_prompt,
+    without_nulls,
+)
 from .parsing.json_text import MAX_ROW_SIZE, checked_size, loads
 
 MAX_TURNS = 2_000
@@ -29,6 +39,9 @@ FORMATS = {
 }
 COLUMNS = [*(name for names in FORMATS.values() for name in names), "system", "tools", "chat_template_kwargs"]
 COLUMNS += ["image", "images"]
+# In `dataset_columns`, these two give a text for every row, and name no column.
+INSTRUCTION, SYSTEM_PROMPT = FIXED_TEXTS = "fixed_instruction", "fixed_system_prompt"
+TEACHERS_ANSWER = "gkd_plus_answer"  # A turn that takes the place of the row's own last answer.
 BESIDE_TURNS = ("system", "tools", "functions", "history", "chat_template_kwargs")
 _DOLLY = {"context": "input", "response": "output"}  # Its names for Alpaca's columns.
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -98,8 +111,12 @@ def unpack(row: Item, columns: Mapping[str, str] | None = None) -> dict[str, Any
             value = json.dumps(value)  # As it was typed.
         if name not in cells or not is_blank(value):
             cells |= {f"{name} (repeated)": cells[name], name: value} if name in cells else {name: value}
-    cells |= {name: _mapped(source, cells) for name, source in (columns or {}).items()}
+    cells |= {name: _mapped(source, cells) for name, source in _of_columns(columns).items()}
     return {name: value for name, value in cells.items() if not is_blank(value)}
+
+
+def _of_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
+    return {name: source for name, source in (columns or {}).items() if name not in FIXED_TEXTS}
 
 
 def is_blank(value: Any) -> bool:
@@ -126,13 +143,14 @@ def read_example(
     cells = unpack(row, columns)
     if not cells:
         return None
-    used = {name.strip().lower() for source in (columns or {}).values() for name in _FIELD.findall(source) or [source]}
+    fixed, columns, written = columns or {}, _of_columns(columns), cells.pop(TEACHERS_ANSWER, None)
+    used = {name.strip().lower() for source in columns.values() for name in _FIELD.findall(source) or [source]}
     if text_field.lower() in cells:
         cells["text"] = cells.pop(text_field.lower())
     is_dolly = not columns and "instruction" in cells and not {"input", "output"} & set(cells)
     if is_dolly and not any(names[0] in cells for names in list(FORMATS.values())[:4]):
         cells = {_DOLLY.get(name, name): value for name, value in cells.items()}
-    mapped = [name for name, names in FORMATS.items() if set(names) & set(columns or ())]
+    mapped = [name for name, names in FORMATS.items() if set(names) & set(columns)]
     kind = next((name for name in mapped or FORMATS if FORMATS[name][0] in cells), None)
     if kind is None:
         raise RowError(
@@ -145,7 +163,34 @@ def read_example(
     example = _example(kind, cells, has_own_nulls=bool(row.get(JSON_COLUMN)))
     used |= {*FORMATS[kind], *example.per_token, *_used_beside_turns(example, cells)}
     unused = {finding(UNUSED, f"the column `{name}`") for name in cells if name not in used}
+    if written is not None:
+        example = _with_answer(example, read_message(written, 1, has_own_nulls=True))
+    if fixed.keys() & FIXED_TEXTS:
+        example = _with_fixed_texts(example, fixed.get(INSTRUCTION), fixed.get(SYSTEM_PROMPT))
     return replace(example, findings=example.findings | unused)
+
+
+def _with_answer(example: Example, answer: Message) -> Example:
+    if example.messages is None:
+        return replace(example, completion=answer["content"])
+    asked = max(place for place, turn in enumerate(example.messages) if turn["role"] != "assistant")
+    return replace(example, messages=[*example.messages[: asked + 1], answer])
+
+
+def _with_fixed_texts(example: Example, instruction: str | None, system_prompt: str | None) -> Example:
+    opening = f"{instruction}\n\n" if instruction else ""
+    if example.prompt is not None and not system_prompt:
+        return replace(example, prompt=opening + example.prompt)
+    turns = list(with_system_prompt(example.messages, system_prompt)) if example.messages else []
+    first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), None)
+    if first is None:
+        raise RowError(
+            f"`{INSTRUCTION}` and `{SYSTEM_PROMPT}` need a row with a user's turn. Map its text to `question` in "
+            "`dataset_columns`."
+        )
+    turns[first] = turns[first] | {"content": opening + turns[first]["content"]}
+    added = len(turns) - len(example.messages or ())
+    return replace(example, messages=turns, prompt_turns=example.prompt_turns and example.prompt_turns + added)
 
 
 def _used_beside_turns(example: Example, cells: dict[str, Any]) -> list[str]:

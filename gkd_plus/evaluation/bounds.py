@@ -49,4 +49,6 @@ def missed(bounds: Bounds, means: Mapping[str, float]) -> list[str]:
 
 
 def outcome(misses: list[str]) -> str:
-    return "\n  ".join(["The student misses what `require` asks:", *misses]) if misses else "The student meets `require`."
+    return (
+        "\n  ".join(["The student misses what `require` asks:", *misses]) if misses else "The student meets `require`."
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -18,24 +18,35 @@ from ..generation.student import Snapshot
 from ..losses.divergences import Divergence
 from ..losses.single_pass import single_pass_loss
 from ..output.folder import RunFolder
-from ..report.stored import write_samples
+from ..report.stored import Stored, write_costs, write_samples
 from ..rollouts.tools import ToolUse
 from ..step import Step
 from ..types import COMPLETIONS, FILLER, LOGITS, OverTargets, Packed, Row, Scores, Stats
-from .samples import SHOWN, Task, evaluate, means
+from .costs import Pace, parameters_of
+from .samples import SHOWN, Judged, Task, evaluate, means
 
 
 @dataclass
-class _EachTokensDivergence(OverTargets):
+class _JudgeEachToken(OverTargets):
     divergence: Divergence
-    values: list[float] = field(default_factory=list)
+    values: list[Judged] = field(default_factory=list)
 
     reads = needs = frozenset({LOGITS})
 
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
         total, each = single_pass_loss(student.projection, teacher.logits, self.divergence)
-        self.values = each[:, 0].tolist()
+        assert teacher.logits is not None
+        preferred = teacher.logits.likeliest(len(each), student.projection.vocab, each.device)
+        self.values = list(map(Judged, each[:, 0].tolist(), preferred.tolist()))
         return total / count, {}
+
+
+@dataclass
+class TeachersAnswers:
+    """Those that it has written already. They are kept between evaluations."""
+
+    known: dict[str, list[int]] = field(default_factory=dict)
+    pace: Pace = field(default_factory=Pace)
 
 
 @dataclass
@@ -48,7 +59,8 @@ class Evaluation:
     sampling: Sampling
     divergence: Divergence
     batches: list[list[Row]]
-    teacher_samples: dict[str, list[int]]  # Those that it has written already.
+    teachers_answers: TeachersAnswers
+    pace: Pace = field(default_factory=Pace)  # The student's.
 
     def __post_init__(self) -> None:
         self.batches = [[row for row in rows if row.source != "filler"] for rows in self.batches]
@@ -76,15 +88,15 @@ class Evaluation:
     def by_student(self, rows: Sequence[Row]) -> list[Row]:
         if self._tools:
             return self._tools.answered(self.frozen, rows, self.sampling, self._seed(rows))
-        completions = self.frozen.completions(rows, self.sampling, self._seed(rows))
+        completions = self.pace.timed(partial(self.frozen.completions, rows, self.sampling, self._seed(rows)))
         return [row.completed(ids, "student") for row, ids in zip(rows, completions, strict=True)]
 
     def by_teacher(self, rows: Sequence[Row]) -> list[Row]:
         """The teacher writes each answer once, and every rank then knows it."""
-        known = self.teacher_samples
+        known, pace = self.teachers_answers.known, self.teachers_answers.pace
         missing = [row for row in rows if _key(row) not in known]
         if any_rank(bool(missing)):
-            written = self.step.teacher.completions(missing, self.sampling, self._seed(missing))
+            written = pace.timed(partial(self.step.teacher.completions, missing, self.sampling, self._seed(missing)))
             known.update(gathered(list(zip(map(_key, missing), written, strict=True))))
         return [row.completed(known[_key(row)], "teacher") for row in rows]
 
@@ -93,8 +105,8 @@ class Evaluation:
         return [decode(row.last_answer, skip_special_tokens=True).strip() for row in self.by_teacher(rows)]
 
     @torch.no_grad()
-    def _divergences(self, sampled: list[Row]) -> list[list[float]]:
-        term = _EachTokensDivergence(self.divergence)
+    def _judged(self, sampled: list[Row]) -> list[list[Judged]]:
+        term = _JudgeEachToken(self.divergence)
         judge = self.step.for_evaluation([term])
         judge.expect(sampled)
         with self.loaded.accelerator.autocast():
@@ -112,7 +124,7 @@ class Evaluation:
         task = replace(task, extras=lambda: {"environments": tools.environments} if tools else {})
         if column := plan.options.eval_group_by:
             task = replace(task, group_of=lambda row: group_of(row.columns, column))
-        judge = self._divergences if plan.scores_any_row and not of_teacher else None
+        judge = self._judged if plan.scores_any_row and not of_teacher else None
         records = evaluate(self.by_teacher if of_teacher else self.by_student, self.batches, plan.metrics, task, judge)
         if self.teacher_writes and not of_teacher:
             # A collator's whole batch need not travel.
@@ -125,10 +137,21 @@ class Evaluation:
             if folder is not None:
                 with folder.writing() as place:
                     write_samples(place, name, step, records)
+                if name in ("eval", "student", "teacher"):
+                    write_costs(folder.path, "teacher" if of_teacher else "student", self._costs(of_teacher))
         for metric in () if of_teacher else plan.metrics:
             if not any(metric.name in record["scores"] for record in records):
                 note(f"The metric `{metric.name}` applies to no evaluation row. It may need rows with answers.")
         return means(records, [metric.name for metric in plan.metrics])
+
+    def _costs(self, of_teacher: bool) -> Stored:
+        """Several teachers count together."""
+        plan, pace = self.plan, self.teachers_answers.pace if of_teacher else self.pace
+        models = (
+            [(each.info, each.kwargs) for each in plan.sources] if of_teacher else [(plan.student, plan.student_kwargs)]
+        )
+        sizes = [parameters_of(*each) or 0 for each in models]
+        return {"parameters": sum(sizes) if all(sizes) else None, "tokens_a_second": pace.tokens_a_second}
 
 
 def _key(row: Row) -> str:

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -19,8 +20,18 @@ from ..types import Row
 SHOWN = 8  # So many rows also get each token's divergence, and the teacher's own answer.
 _WITH_IMAGES, _IMAGES_A_ROW = 200, 8  # About so many rows keep small copies of their first images.
 
+_BEFORE = 40  # Characters that are kept of what precedes a token.
+
+
+class Judged(NamedTuple):
+    """What the teacher says of one token of a sample."""
+
+    divergence: float
+    preferred: int  # Its own likeliest token there, or -1 if that is not known.
+
+
 Sampler = Callable[[Sequence[Row]], list[Row]]  # The same rows, each with a model's answer.
-Judge = Callable[[list[Row]], list[list[float]]]  # The divergence from the teacher at each of a row's targets.
+Judge = Callable[[list[Row]], list[list[Judged]]]  # For each of a row's targets.
 
 
 @dataclass(frozen=True)
@@ -48,13 +59,13 @@ def evaluate(
     for rows in batches:
         answered = sampler(rows)
         references = task.stand_ins(rows) if task.stand_ins else [task.answer_of(row) for row in rows]
-        divergences = judge(answered) if judge else [[] for _ in rows]
+        judged = judge(answered) if judge else [[] for _ in rows]
         samples = [
             sample_of(row, task.question_of(row), reference, task.tokenizer)
             for row, reference in zip(answered, references, strict=True)
         ]
         with together():  # A user's function may raise on one rank alone.
-            scored = zip(rows, samples, _scores(samples, metrics, task), divergences, strict=True)
+            scored = zip(rows, samples, _scores(samples, metrics, task), judged, strict=True)
             own = [_record(*each, task, number=len(records)) for each in scored]
         records += gathered(own)
     for record in records[SHOWN:]:
@@ -98,20 +109,32 @@ def _scores(samples: list[Sample], metrics: Sequence[Metric], task: Task) -> lis
 
 
 def _record(
-    row: Row, sample: Sample, scores: dict[str, float], divergence: list[float], task: Task, number: int
+    row: Row, sample: Sample, scores: dict[str, float], judged: list[Judged], task: Task, number: int
 ) -> Stored:
     """`number` is that of the records before this row's batch."""
+    divergence = [each.divergence for each in judged]
     scores |= {"divergence": sum(divergence) / len(sample.ids)} if divergence else {}
     record: Stored = {"prompt": task.tokenizer.decode(row.prompt), "question": sample.question}
     record |= {"completion": sample.completion, "reference": sample.reference or "", "scores": scores}
     if task.group_of is not None:
         record["group"] = task.group_of(row)
+    if judged and all(each.preferred >= 0 for each in judged):
+        record["departure"] = _departure(sample.ids, [each.preferred for each in judged], task.tokenizer)
     if row.images and number < _WITH_IMAGES:
         record["images"] = [image.thumbnail() for image in row.images[:_IMAGES_A_ROW]]
     if number < SHOWN:
         pieces = _pieces(sample.ids, task.tokenizer)
         record["tokens"] = list(zip(pieces, divergence or [0.0] * len(pieces), strict=True))
     return record | ({"reference_is_teachers": True} if sample.reference and task.stand_ins else {})
+
+
+def _departure(ids: list[int], preferred: list[int], tokenizer: PreTrainedTokenizerBase) -> Stored | None:
+    """The first token in whose place the teacher would have written another."""
+    for place, (own, other) in enumerate(zip(ids, preferred, strict=True)):
+        if own != other:
+            before = tokenizer.decode(ids[:place])[-_BEFORE:]
+            return {"before": before, "wrote": tokenizer.decode([own]), "preferred": tokenizer.decode([other])}
+    return None
 
 
 def _pieces(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +47,16 @@ class Targets:
     def kept(self, heads: dict[str, Any]) -> Self:
         """With its own copy of any head. `heads` holds those copies, so that many micro-batches share them."""
         return self
+
+    def likeliest(self, count: int, vocab: int, device: torch.device) -> Tensor:
+        """`[targets]`, on the CPU: which of the first `vocab` tokens the teacher prefers, or -1 if it cannot say."""
+        found = torch.full((count,), -1)
+        for indices, part in self.shares().values():
+            found[indices.cpu()] = part.likeliest(len(indices), vocab, device)
+        if self.is_whole:
+            for rows, block in self.prepared(min(vocab, self.vocab), device).blocks(count, 64):
+                found[rows] = cast(Logits, block).raw.argmax(-1).cpu()
+        return found
 
     def log_softmax(self) -> Tensor:
         """`[tokens, vocab]` in fp32, all at once. The built-in losses never hold that much."""

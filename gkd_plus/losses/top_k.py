@@ -43,6 +43,10 @@ class TopK(Targets, Block):
     def blocks(self, count: int, size: int) -> Iterator[tuple[slice, Block]]:
         return ((rows, self[rows]) for rows in even_blocks(count, size))
 
+    def likeliest(self, count: int, vocab: int, device: torch.device) -> Tensor:
+        first = self.ids[:, 0].long().cpu()
+        return first.where((first < vocab) & self.is_ranked, -1)
+
     def targets_log_probs(self) -> Tensor:
         return self.log_probs[:, 0] if self.ids.shape[1] == 1 else super().targets_log_probs()
 

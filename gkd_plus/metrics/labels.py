@@ -6,20 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .text import without_reasoning
+from .text import plain_label, without_reasoning
 
 MACRO_F1, NO_LABEL = "macro_f1", "(no label)"
 _MOST_LABELS, _LONGEST = 100, 60
 
 
-def _plain(text: str) -> str:
-    """Only what a model adds around a label is taken off, since `A+` and `A-` are two labels."""
-    return " ".join(without_reasoning(text).split()).strip(" .\"'`*").casefold()
-
-
 def labels_of(references: Sequence[str]) -> dict[str, str]:
     """Each label's first spelling, by its plain form. It is empty unless the references are few and repeat."""
-    labels = {_plain(text): " ".join(without_reasoning(text).split()) for text in reversed(references)}
+    labels = {plain_label(text): " ".join(without_reasoning(text).split()) for text in reversed(references)}
     is_closed = 2 <= len(labels) <= min(_MOST_LABELS, len(references) // 2)
     are_labels = all(0 < len(plain) <= _LONGEST and not plain.startswith(("{", "[")) for plain in labels)
     return dict(sorted(labels.items())) if is_closed and are_labels else {}
@@ -55,6 +50,8 @@ def confusion(answers: Sequence[str], references: Sequence[str]) -> Confusion | 
     if not (labels := labels_of(references)):
         return None
     places, counts = {plain: place for place, plain in enumerate(labels)}, np.zeros((len(labels), len(labels) + 1), int)
-    for (right, given), count in Counter(zip(map(_plain, references), map(_plain, answers), strict=True)).items():
+    for (right, given), count in Counter(
+        zip(map(plain_label, references), map(plain_label, answers), strict=True)
+    ).items():
         counts[places[right], places.get(given, -1)] += count
-    return Confusion(list(labels.values()), counts, [labels[_plain(text)] for text in references])
+    return Confusion(list(labels.values()), counts, [labels[plain_label(text)] for text in references])

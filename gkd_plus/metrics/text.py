@@ -58,6 +58,15 @@ def exact_match(prediction: str, reference: str) -> float:
     return float(normalize("NFC", prediction.strip()) == normalize("NFC", reference.strip()))
 
 
+def plain_label(text: str) -> str:
+    """Only what a model adds around a label is taken off, since `A+` and `A-` are two labels."""
+    return " ".join(without_reasoning(text).split()).strip(" .\"'`*").casefold()
+
+
+def label_match(prediction: str, reference: str) -> float:
+    return float(plain_label(prediction) == plain_label(reference))
+
+
 def _boxed(text: str) -> str | None:
     found = _BOXED.findall(text)
     return _TEXT_IN_A_BOX.sub(r"\1", found[-1][1]) if found else None
@@ -126,6 +135,11 @@ def valid_json(prediction: str) -> float:
     return float(isinstance(parsed_json(prediction), dict | list))
 
 
+def json_match(prediction: str, reference: str) -> float:
+    wanted = parsed_json(reference)
+    return exact_match(prediction, reference) if wanted is None else float(parsed_json(prediction) == wanted)
+
+
 def _rouge(name: str) -> Callable[[str, str], float]:
     return lambda prediction, reference: _rouge_scores(prediction, reference)[name]
 
@@ -133,6 +147,8 @@ def _rouge(name: str) -> Callable[[str, str], float]:
 COMPARISONS: dict[str, Callable[[str, str], float]] = {
     "answer_match": answer_match,
     "exact_match": exact_match,
+    "json_match": json_match,
+    "label_match": label_match,
     "token_f1": token_f1,
     **{name: _rouge(name) for name in ("rouge1", "rouge2", "rougeL")},
 }

@@ -14,9 +14,11 @@ from .charts import charts
 from .collapse import CollapseWatch
 from .results import Column, Run, read_run
 from .stored import Stored
+from .trials import Sweep
 from .verdict import verdict
 
 _SHOWN, _FAILURES_OF_A_GROUP, _MOST_FAILURES = 8, 20, 400
+_ONLY_NAMES = ("`output_dir`", "`run_name`", "`logging_dir`", "`resume_from_checkpoint`")
 _TIMES = {"generate": "sampling", "teacher": "teacher forward", "student": "student forward, loss and backward"}
 
 
@@ -24,21 +26,7 @@ def write_report(folders: list[Path], output: Path | None = None) -> Path:
     runs = [read_run(folder) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
         runs = [replace(run, name=str(folder)) for run, folder in zip(runs, folders, strict=True)]
-    template = Environment(autoescape=True).from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
-    leading, others = charts(runs)
-    page = template.render(
-        runs=runs,
-        verdict=verdict(runs[0]),
-        no_label=NO_LABEL,
-        metrics=list(dict.fromkeys(name for run in runs for name in run.task_metrics)),
-        same_prompts=len({tuple(sorted(row["prompt"] for row in run.columns[0].rows)) for run in runs if run.columns})
-        < 2,
-        warnings=[(run.name, warning) for run in runs for warning in _warnings(run)],
-        leading=leading,
-        others=others,
-        times=_times(runs[0]) if len(runs) == 1 else [],
-        **_samples(runs),
-    )
+    page = _page(runs, runs)
     if output is None and len(folders) == 1:
         folder = RunFolder(folders[0])
         folder.go_on()
@@ -48,6 +36,45 @@ def write_report(folders: list[Path], output: Path | None = None) -> Path:
     output = output or Path("comparison.html")
     output.write_text(page, encoding="utf-8", errors="replace")
     return output
+
+
+def sweep_page(sweep: Sweep) -> str:
+    """The winner's own report, below all trials, and with their curves."""
+    trials = [read_run(trial.folder) for trial in sweep.trials if trial.score is not None]
+    return _page([read_run(sweep.winner.folder)], trials, sweep)
+
+
+def _page(runs: list[Run], drawn: list[Run], sweep: Sweep | None = None) -> str:
+    """The curves are of the runs that are `drawn`."""
+    template = Environment(autoescape=True).from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
+    leading, others = charts(drawn)
+    prompts = {tuple(sorted(row["prompt"] for row in run.columns[0].rows)) for run in runs if run.columns}
+    return template.render(
+        runs=runs,
+        drawn=drawn,
+        sweep=sweep,
+        verdict=verdict(runs[0]),
+        no_label=NO_LABEL,
+        metrics=list(dict.fromkeys(name for run in runs for name in run.task_metrics)),
+        differences=_differences(runs),
+        same_prompts=len(prompts) < 2,
+        warnings=[(run.name, warning) for run in runs for warning in _warnings(run)],
+        leading=leading,
+        others=others,
+        times=_times(runs[0]) if len(runs) == 1 else [],
+        **_samples(runs),
+    )
+
+
+def _differences(runs: list[Run]) -> dict[str, list[str]]:
+    """Each run's value of the settings that differ. A run of an earlier release has recorded only its models."""
+    models = [
+        {f"the {role}": run.models[role] for role in ("student", "teacher") if role in run.models} for run in runs
+    ]
+    settings = [named | run.models.get("settings", {}) for run, named in zip(runs, models, strict=True)]
+    names = dict.fromkeys(name for each in settings for name in each if name not in _ONLY_NAMES)
+    differing = [name for name in names if len({each[name] for each in settings if name in each}) > 1]
+    return {name.strip("`"): [each.get(name, "") for each in settings] for name in differing}
 
 
 def _warnings(run: Run) -> list[str]:

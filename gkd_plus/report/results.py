@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ..metrics import json_fields
 from ..metrics.labels import MACRO_F1, Confusion, confusion
 from .scores import Score, score_of
-from .stored import Stored, read_models, read_samples
+from .stored import FORGETTING, Stored, read_costs, read_models, read_samples
 
 BEHAVIOUR = ("stop_rate", "length", "repetition", "divergence")  # Measures of a sample that say nothing of the task.
 TEXT_METRICS = ("answer_match", "exact_match", "rougeL", "rouge1", "rouge2")  # A stored run may have them unasked.
@@ -73,6 +73,9 @@ class Run:
     history: list[Stored]
     models: Stored
     columns: list[Column]
+    sets: dict[str, "Run"] = field(default_factory=dict)  # The same models on each further evaluation set.
+    forgetting: Column | None = None  # The student on prompts outside the task.
+    costs: Stored = field(default_factory=dict)  # By role.
 
     @property
     def steps(self) -> int:
@@ -141,7 +144,19 @@ def read_run(
         history = _history(folder)
     if history is None and not columns:
         raise ValueError(f"{folder} has no {_STATE}. Give a run's `output_dir`, after `trainer.save_state()`.")
-    return Run(folder.resolve().name, history or [], models, columns)
+    sets = _further_sets(found)
+    forgetting = next(iter(sets.pop(FORGETTING, ())), None)
+    further = {name: Run(name, [], models, own) for name, own in sets.items()}
+    return Run(folder.resolve().name, history or [], models, columns, further, forgetting, read_costs(folder))
+
+
+def _further_sets(found: list[Stored]) -> dict[str, list[Column]]:
+    sets: dict[str, list[Column]] = {}
+    for samples in found:
+        role, _, name = samples["name"].partition("@")
+        if name:
+            sets.setdefault(name, []).append(Column(role, None, samples["rows"]))
+    return sets
 
 
 def _history(folder: Path) -> list[Stored] | None:

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ..core.formats import read_versioned, versioned
+from ..output.folder import RunFolder
 
-SAMPLES, MODELS = "samples", "gkd_plus_models.json"
+SAMPLES, MODELS, COSTS = "samples", "gkd_plus_models.json", "gkd_plus_costs.json"
+FORGETTING = "forgetting"  # The set of prompts outside the task, whose references are the base's answers.
 
 Stored = dict[str, Any]
 
 
 def write_samples(run: Path, name: str, step: int, records: list[Stored]) -> None:
+    """For a further evaluation set, `name` is `ROLE@SET`."""
     (run / SAMPLES).mkdir(parents=True, exist_ok=True)
     (run / SAMPLES / f"{name}-{step}.json").write_text(versioned({"name": name, "step": step, "rows": records}))
 
@@ -23,13 +26,25 @@ def read_samples(run: Path) -> list[Stored]:
 
 
 def write_models(run: Path, models: Stored) -> None:
-    """`models` has the `student`, the `teacher`, the `saved_step`, and the names of the task `metrics`."""
+    """`models` has the `student`, the `teacher`, the `saved_step`, the names of the task `metrics`, and `settings`."""
     (run / MODELS).write_text(versioned(models, indent=1))
 
 
 def read_models(run: Path) -> Stored:
     """Empty for a run that has saved no model, or that an earlier release saved."""
     return _read(run / MODELS) or {}
+
+
+def write_costs(run: Path, role: str, costs: Stored) -> None:
+    """A model's `parameters` and `tokens_a_second`. They differ each time, so those that they replace are not kept."""
+    folder = RunFolder(run)
+    folder.go_on()
+    with folder.writing() as place:
+        (place / COSTS).write_text(versioned(read_costs(run) | {role: costs}, indent=1))
+
+
+def read_costs(run: Path) -> Stored:
+    return _read(run / COSTS) or {}
 
 
 def _read(path: Path) -> Stored | None:

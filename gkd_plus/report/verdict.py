@@ -13,7 +13,9 @@ def verdict(run: Run) -> list[str]:
         return []
     others = {"its base": run.column("base"), "the teacher": run.column("teacher")}
     compared = [_compared(student, other, name, run.metric) for name, other in others.items() if other]
-    return list(filter(None, [_gain(run), *compared, _lowest_groups(run), _small_groups(run)]))
+    groups = [_lowest_groups(run), _small_groups(run)]
+    sets = [f'On "{name}": {gain}' for name, each in run.sets.items() if (gain := _gain(each))]
+    return list(filter(None, [_gain(run), *compared, *groups, *sets, _forgetting(run), _costs(run)]))
 
 
 def _gain(run: Run) -> str:
@@ -43,7 +45,7 @@ def _compared(student: Column, other: Column, name: str, metric: str) -> str:
     found = difference(pairs)
     if found.low > 0 or found.high < 0:
         return f"The student is {'above' if found.low > 0 else 'below'} {name}: the difference is {found}."
-    if -_LEVEL <= found.low and found.high <= _LEVEL:
+    if found.low >= -_LEVEL and found.high <= _LEVEL:
         return f"The student is level with {name}: the difference is {found}."
     return f"There are too few rows ({len(pairs):,}) to tell the student from {name}: the difference is {found}."
 
@@ -61,6 +63,31 @@ def _small_groups(run: Run) -> str:
     more = f" and {len(small) - _GROUPS_NAMED} more groups" if small[_GROUPS_NAMED:] else ""
     names = ", ".join(small[:_GROUPS_NAMED]) + more
     return f"With fewer than {_LEAST_IN_A_GROUP} rows, little can be said of {names}." if small else ""
+
+
+def _forgetting(run: Run) -> str:
+    if run.forgetting is None:
+        return ""
+    overlap, divergence = (run.forgetting.score(name) for name in ("token_f1", "divergence"))
+    return (
+        f"On {len(run.forgetting.rows):,} prompts outside the task, its answers have a token_f1 of {overlap} against "
+        f"its base's, and its KL divergence from the base is {divergence} a token."
+    )
+
+
+def _costs(run: Run) -> str:
+    said = []
+    for role in ("student", "teacher"):
+        costs = run.costs.get(role, {})
+        size, speed = costs.get("parameters"), costs.get("tokens_a_second")
+        facts = [size and f"has {_count(size)} parameters", speed and f"wrote {speed:,.0f} tokens a second here"]
+        said += [f"The {role} {' and '.join(filter(None, facts))}."] if any(facts) else []
+    return " ".join(said)
+
+
+def _count(number: int) -> str:
+    unit, name = next((each for each in ((1e9, " billion"), (1e6, " million")) if number >= each[0]), (1, ""))
+    return f"{number / unit:.3g}{name}" if name else f"{number:,}"
 
 
 def _rows(count: int) -> str:

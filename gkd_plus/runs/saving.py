@@ -53,7 +53,15 @@ class StudentSaving(Publishing):
         with together():
             if write and not _internal_call and (self._owns_folder or self._is_run_folder(folder)):
                 with self.run_folder.writing() as place:
-                    write_models(place, self._described())
+                    write_models(place, self._described() | {"settings": self._all_settings()})
+
+    def _all_settings(self) -> dict[str, str]:
+        """For a comparison of runs. A checkpoint's record adds the checksums of the data and of hidden prompts."""
+        model = self.accelerator.unwrap_model(self.model)
+        adapter = model.active_peft_config.to_dict() if isinstance(model, PeftModel) else {}
+        options = self.args.to_dict() | {f"adapter.{name}": value for name, value in adapter.items()}
+        texts = {f"`{name}`": str(sorted(x) if isinstance(x, set) else x) for name, x in options.items()}
+        return texts | (self._run_settings if self._owns_folder else {})
 
     def _wants_merged(self, model: PeftModel, folder: Path) -> bool:
         if self.args.save_merged_model is not None:

@@ -1,5 +1,8 @@
 """How a model in the job becomes a teacher."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,6 +25,18 @@ from ..types import Teacher
 from .local import Borrowed, LocalTeacher
 from .spec import Source, described
 from .wrappers.prefetching import PrefetchingTeacher
+
+_kept: ContextVar[dict[str, PreTrainedModel]] = ContextVar("kept teachers")
+
+
+@contextmanager
+def keeping_teachers() -> Iterator[None]:
+    """Within it, runs that name the same teacher in the same way share one loaded model."""
+    token = _kept.set({})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +66,10 @@ class Local(Source):
             note("The teacher is the student's base model, so it runs as the student with the adapter off.")
             return local_teacher(self, Borrowed(loaded.student, as_base=True), plan, loaded)
         entry, args = self.entry, plan.args
-        model = load_teacher(entry.model, self.info, self.kwargs, self.shard, entry.offload, loaded.accelerator)
+        kept = _kept.get({}) if isinstance(entry.model, str) else {}
+        if (key := repr((self.name, self.kwargs, self.shard, entry.offload))) not in kept:
+            kept[key] = load_teacher(entry.model, self.info, self.kwargs, self.shard, entry.offload, loaded.accelerator)
+        model = kept[key]
         keep_quantized_layout(model)
         teacher = local_teacher(self, model, plan, loaded)
         # With padding, a larger batch would waste more work than it saves in launches and in fetching the weights.

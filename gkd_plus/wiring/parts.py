@@ -1,7 +1,7 @@
 """Builds the parts of a step from a plan and a loaded student, and keeps them up to date."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -58,7 +58,6 @@ class Parts:
     step: Step
     loaded: Loaded
     by_tokens: ByTokens | None = None
-    teacher_samples: dict[str, list[int]] = field(default_factory=dict)  # Kept between evaluations.
 
     @property
     def sampled(self) -> SampledRollout | None:

@@ -7,6 +7,9 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM
 
 from gkd_plus.cli.main import run
 from gkd_plus.cli.recipes.recipe import parse_recipe
@@ -18,8 +21,8 @@ TEAMS = ["billing"] * 30 + ["<b>legal"] * 2 + ["alone"]
 BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1, "save_steps": 1}
 
 
-def size(completions, question):
-    return [len(each) for each in question]
+def size(prompts):
+    return [len(each) for each in prompts]
 
 
 @pytest.fixture
@@ -80,12 +83,15 @@ def test_eval_fails_if_a_bound_is_missed(tickets, capsys):
         ({"require": '{"sizes": 1}'}, "Did you mean `size`"),
         ({"require": '{"size/alone": 1}'}, "does not measure"),
         ({"require": '{"size": "high"}'}, "Give a number for each"),
+        ({"eval_datasets": '{"hard": "./missing.jsonl"}'}, "no data at"),
+        ({"eval_datasets": '{"../up": "a.jsonl"}'}, "cannot be named"),
+        ({"forgetting_check": "./missing.jsonl"}, "no data at"),
         ({"eval_metrics": None}, "no effect without `eval_metrics`"),
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(zoo, tickets, monkeypatch, command, options, message):
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, OSError), match=message):
         run([command, *tickets(**options), *[f"--student={zoo / 'tied'}"] * (command == "eval")])
 
 
@@ -100,4 +106,60 @@ def test_the_verdict_is_of_rows_that_chose_no_checkpoint(tickets, tmp_path):
     run(["eval", *tickets()])
     assert questions(read_run(tmp_path / "out", afterwards=True).column("student").rows) == scored
     resumed = parse_recipe("gkd", [*options, "--resume_from_checkpoint=true"])
-    assert len(resumed.datasets()[1]) == len(chose) and len(resumed.verdict_rows) == len(scored)
+    assert len(resumed.datasets()[1]) == len(chose) and len(resumed.rows.verdict) == len(scored)
+
+
+def test_further_sets_are_scored_side_by_side_and_never_trained_on(tickets, tmp_path):
+    known = next(row for row in parse_recipe("gkd", tickets()).datasets()[0])
+    asked = {"long": ["a tree " * 9, json.loads(known["__row__"])["Question"]], "short": ["a"]}
+    for name, each in asked.items():
+        Dataset.from_list([{"question": text, "answer": "x"} for text in each]).to_json(tmp_path / f"{name}.jsonl")
+    options = tickets(eval_datasets=json.dumps({name: str(tmp_path / f"{name}.jsonl") for name in asked}))
+    assert known not in list(parse_recipe("gkd", options).datasets()[0])
+    run(["gkd", *options])
+    run(["report", str(tmp_path / "out")])
+    assert "<th>short</th><td>1</td><td>1.00" in (tmp_path / "out/report.html").read_text()
+    with pytest.raises(SystemExit, match="asks:\n  short.size is 1, and must be 2.$"):
+        run(["eval", *options, '--require={"long.size": 2, "short.size": 2}'])
+    results = json.loads((tmp_path / "out/eval.json").read_text())
+    assert {results[role]["long.size"] for role in ("base", "student", "teacher")} == {len("".join(asked["long"])) / 2}
+
+
+def test_a_set_that_is_named_only_afterwards_loses_the_prompts_that_were_trained_on(tickets, tmp_path):
+    run(["gkd", *tickets()])
+    run(["eval", *tickets(eval_datasets=json.dumps({"all": str(tmp_path / "tickets.csv")}))])
+    found = read_run(tmp_path / "out", afterwards=True)
+    assert questions(found.sets["all"].columns[0].rows) == questions(found.columns[0].rows)
+
+
+@pytest.mark.parametrize(
+    "options", [{"learning_rate": 0}, {"learning_rate": 0.05}, {"learning_rate": 0.05, "use_peft": True}]
+)
+def test_forgetting_is_the_students_divergence_from_its_base_outside_the_task(zoo, tickets, tmp_path, capsys, options):
+    columns = '{"fixed_instruction": "Which team?"}'
+    run(["gkd", *tickets(forgetting_check=True, dataset_columns=columns, save_merged_model=True, **options)])
+    assert "On 32 prompts outside the task" in capsys.readouterr().out
+    saved = tmp_path / "out" / ("merged" if "use_peft" in options else "")
+    student, base = map(AutoModelForCausalLM.from_pretrained, (saved, zoo / "student"))
+    for row in read_run(tmp_path / "out").forgetting.rows[:3]:
+        ids = tiny.tokenizer()(row["prompt"], return_tensors="pt")["input_ids"]
+        whole = student.generate(ids, max_new_tokens=3, do_sample=False)
+        log_q, log_p = (model(whole).logits[0, ids.shape[1] - 1 : -1].log_softmax(-1) for model in (student, base))
+        expected = (log_q.exp() * (log_q - log_p)).sum(-1).mean().item()
+        assert row["scores"]["divergence"] == pytest.approx(expected, abs=1e-4) and "team" not in row["prompt"]
+        assert (expected > 1e-4) == bool(options["learning_rate"])
+
+
+@pytest.mark.parametrize("options", [{}, {"distillation_mode": "topk_logits"}])
+def test_a_failure_shows_the_token_that_the_teacher_preferred(zoo, tickets, tmp_path, capsys, options):
+    run(["gkd", *tickets(eval_metrics="label_match", **options)])
+    teacher, tokenizer = AutoModelForCausalLM.from_pretrained(zoo / "teacher"), tiny.tokenizer()
+    for row in read_run(tmp_path / "out").column("student").rows:
+        with torch.no_grad():
+            preferred = (
+                teacher(tokenizer(row["prompt"], return_tensors="pt")["input_ids"]).logits[0, -1, : tiny.VOCAB].argmax()
+            )
+        assert row["departure"]["before"] or row["departure"]["preferred"] == tokenizer.decode([preferred])
+    assert f"The teacher has {teacher.num_parameters():,} parameters and wrote" in capsys.readouterr().out
+    run(["report", str(tmp_path / "out")])
+    assert "where the teacher preferred" in (tmp_path / "out/report.html").read_text()

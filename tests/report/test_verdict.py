@@ -59,7 +59,7 @@ def test_a_rare_label_that_the_student_misses_is_not_hidden_by_the_mean(tmp_path
     references = ["billing"] * 191 + ["legal"] * 9
     student = ["billing"] * 197 + ["legal"] * 3
     said = verdict(scored_run(tmp_path, references, base=["?"] * 200, student=student, teacher=references))
-    assert "above its base" in said[1] and "below the teacher: the difference is -0.03 (-0.05 to -0.00)" in said[2]
+    assert "above its base" in said[1] and "below the teacher: the difference is -0.03 (-0.06 to -0.00)" in said[2]
     assert said[3] == 'Its lowest group is "legal" with 0.33 (0.12 to 0.65) on 9 rows.' and '"legal"' in said[4]
     page = write_report([tmp_path]).read_text()
     order = "Its lowest group", "macro_f1", "By group", 'class="wrong">6<', "<b>legal</b>: 6 of 9", "<h2>Samples"

@@ -29,8 +29,21 @@ class ScriptArguments(trl.ScriptArguments):
     eval_dataset_name: str | None = option(None, "A separate file or data set to evaluate on.")
     max_train_samples: int | None = option(None, "Use only the first so many training rows.")
     max_eval_samples: int | None = option(None, "Use only the first so many evaluation rows.")
+    eval_datasets: dict[str, str] | str | None = option(
+        None, "{name: file}. [Further sets](evaluation.md#several-sets) that the saved student is scored on."
+    )
+    validation_half: bool = option(
+        False,
+        "Evaluate on half of the held-out prompts while training, and give the verdict on the others. "
+        "`load_best_model_at_end` turns it on.",
+    )
+    forgetting_check: str | None = option(
+        None,
+        "`true`, or a file of prompts outside the task, to see [how far the student moved](evaluation.md#forgetting).",
+    )
     require: dict[str, float] | str | None = option(
-        None, "{metric: lower bound}. `gkd-plus eval` fails if the student [misses one](evaluation.md#gating-a-release)."
+        None,
+        "{metric: lower bound}. `gkd-plus eval` fails if the student [misses one](evaluation.md#gating-a-release).",
     )
 
 

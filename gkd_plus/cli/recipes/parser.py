@@ -61,6 +61,28 @@ def read_recipe(path: str) -> dict[str, Any]:
     return {str(key): value for key, value in recipe.items()}
 
 
+def recipe_and_flags(args: Iterable[str] | None) -> tuple[dict[str, Any], list[str]]:
+    """What the file of `--config` holds, and the rest of a command line."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    found, flags = finder.parse_known_args(sys.argv[1:] if args is None else list(args))
+    return read_recipe(found.config) if found.config else {}, flags
+
+
+def words_of(flags: list[str]) -> dict[str, list[str]]:
+    """What follows each flag, by its option's name."""
+    found: dict[str, list[str]] = {}
+    words = None
+    for word in flags:
+        if flag := re.fullmatch(r"--([\w-]+)(?:=(.*))?", word, re.S):
+            words = found[flag[1].replace("-", "_")] = [] if flag[2] is None else [flag[2]]
+        elif words is None:
+            raise ValueError(f"{word!r} follows no option. Write `--OPTION VALUE`.")
+        else:
+            words.append(word)
+    return found
+
+
 def _coerced(action: argparse.Action, value: Any) -> Any:
     """A YAML value as its option's type. argparse converts and checks only what comes from the command line."""
     name, is_flag = action.dest, action.const is True
@@ -119,21 +141,36 @@ class TrlParser(trl.TrlParser):
         _share_common_fields(parsed[: len(self.dataclass_types)])
         return parsed
 
-    def parse_args_and_config(
+    @property
+    def options(self) -> dict[str, argparse.Action]:
+        return {action.dest: action for action in reversed(self._actions)}
+
+    def as_in_a_recipe(self, name: str, words: list[str]) -> dict[str, Any]:
+        """The line that means the same as this flag. It is empty if there is no such option."""
+        if (action := self.options.get(name)) is None:
+            is_negated = name.startswith("no_") and name[3:] in self.options and not words
+            return {name[3:]: False} if is_negated else {}
+        if action.nargs == "+":
+            return {name: [_number(name, x, action.type is int) if action.type in (int, float) else x for x in words]}
+        if len(words) != 1 and (words or action.const is not True):
+            raise ValueError(f"`--{name}` takes one value, and has {len(words)}.")
+        return {name: _coerced(action, words[0]) if words else True}
+
+    def parse_args_and_config(self, args: Iterable[str] | None = None, *others: bool, **named: bool) -> tuple:
+        return self.parse_recipe_and_flags(*recipe_and_flags(args), *others, **named)
+
+    def parse_recipe_and_flags(
         self,
-        args: Iterable[str] | None = None,
+        recipe: dict[str, Any],
+        flags: list[str],
         return_remaining_strings: bool = False,
         fail_with_unknown_args: bool = True,
         separate_remaining_strings: bool = False,
     ) -> tuple:
-        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        finder.add_argument("--config")
-        found, flags = finder.parse_known_args(sys.argv[1:] if args is None else list(args))
-        recipe = read_recipe(found.config) if found.config else {}
+        recipe, actions = dict(recipe), self.options
         if not isinstance(env := recipe.pop("env", {}), dict):
             raise ValueError("`env` in a recipe must map names to values.")
         os.environ.update({name: str(value) for name, value in env.items()})
-        actions = {action.dest: action for action in reversed(self._actions)}
         unused = self.set_defaults_with_config(
             **{key: _coerced(actions[key], value) if key in actions else value for key, value in recipe.items()}
         )

@@ -1,6 +1,6 @@
 """A recipe's training and evaluation rows, which share no prompt, and the record of which were held out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,7 +38,9 @@ def groups_of(rows: Rows, column: str | None, count: int) -> list[str]:
     return groups
 
 
-def split_by_hash(rows: Dataset, size: float, key: Key, recorded: frozenset[str] | None, group_by: str | None) -> Splits:
+def split_by_hash(
+    rows: Dataset, size: float, key: Key, recorded: frozenset[str] | None, group_by: str | None
+) -> Splits:
     keys = keys_of(rows, key)
     held = recorded
     if held is None:
@@ -61,10 +63,18 @@ def split_at_random(rows: Dataset, size: float, seed: int, is_mixture: bool) -> 
     return list(rows.train_test_split(size, seed=None if is_mixture else seed).values())
 
 
+def prompts_of(rows: Rows, key: Key) -> frozenset[str]:
+    return frozenset(map(own, keys_of(rows, key))) - {""}
+
+
 def without_held_out_prompts(train: Rows, held_out: Rows, key: Key) -> Splits:
-    held = frozenset(map(own, keys_of(held_out, key))) - {""}
+    held = prompts_of(held_out, key)
+    return Splits(without_prompts(train, held, key), held_out, held)
+
+
+def without_prompts(train: Rows, held: frozenset[str], key: Key) -> Rows:
     if not isinstance(train, Dataset):
-        return Splits(train.filter(lambda row: held.isdisjoint(key(row).split())), held_out, held)
+        return train.filter(lambda row: held.isdisjoint(key(row).split()))
     kept = keeping(train, keys_of(train, key), _is_free_of(held))
     if len(train) and not len(kept):
         raise ValueError(
@@ -73,7 +83,7 @@ def without_held_out_prompts(train: Rows, held_out: Rows, key: Key) -> Splits:
         )
     if len(kept) < len(train):
         note(f"{len(train) - len(kept):,} training rows have a prompt of the evaluation set, and are left out.")
-    return Splits(kept, held_out, held)
+    return kept
 
 
 def without_trained_prompts(splits: Splits, key: Key, recorded: frozenset[str] | None) -> Splits:
@@ -117,8 +127,8 @@ def choosing_prompts(held_out: Rows, key: Key, group_by: str | None) -> frozense
     groups = by_group(keys, groups_of(held_out, group_by, len(keys)))
     if not (choosing := frozenset(each for prompts in groups.values() for each in prompts[1::2])):
         raise ValueError(
-            "`load_best_model_at_end` needs half of the evaluation prompts to choose a checkpoint, and the others to "
-            "score it. Hold out more rows, or turn it off."
+            "Half of the evaluation prompts choose the best checkpoint or trial, and the others score it. There are "
+            "too few for that. Hold out more rows, or turn `load_best_model_at_end` off."
         )
     return choosing
 
@@ -135,13 +145,12 @@ def halves(held_out: Rows, key: Key, choosing: frozenset[str]) -> list[Rows]:
 @dataclass
 class RecordsSplit(TrainerCallback):
     folder: RunFolder
-    keys: frozenset[str]
-    choosing: frozenset[str]
+    prompts: Mapping[str, frozenset[str]]  # The `held_out` ones, the `choosing` among them, and any others `barred`.
 
     def on_train_begin(self, args: TrainingArguments, *others: object, **kwargs: object) -> None:
         if args.should_save:
             with self.folder.writing() as place:
-                (place / FILE).write_text(versioned({"held_out": sorted(self.keys), "choosing": sorted(self.choosing)}))
+                (place / FILE).write_text(versioned({name: sorted(keys) for name, keys in self.prompts.items()}))
 
 
 def recorded_split(run: Path) -> frozenset[str] | None:
@@ -149,8 +158,8 @@ def recorded_split(run: Path) -> frozenset[str] | None:
     return None if stored is None else frozenset(stored["held_out"])
 
 
-def recorded_choosing(run: Path) -> frozenset[str]:
-    return frozenset((read_versioned(run / FILE) or {}).get("choosing", ()))
+def recorded_prompts(run: Path, kind: str) -> frozenset[str]:
+    return frozenset((read_versioned(run / FILE) or {}).get(kind, ()))
 
 
 def rules_of_run(run: Path) -> int | None:
@@ -160,3 +169,10 @@ def rules_of_run(run: Path) -> int | None:
     if saved := checkpoints(run):
         return rules_of_checkpoint(saved[0])
     return FIRST if any((run / name).is_file() for name in ("trainer_state.json", "training_args.bin")) else None
+
+
+def run_of(student: Path) -> Path | None:
+    """The run that saved it, which knows what it was trained on."""
+    is_inside = student.name == "merged" or student.name.startswith("checkpoint-")
+    folder = student.parent if is_inside else student
+    return folder if student.is_dir() and rules_of_run(folder) is not None else None

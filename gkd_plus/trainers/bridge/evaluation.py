@@ -1,7 +1,7 @@
 """A trainer's evaluation loop: the loss over a whole set, and then the samples."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from ...core.distributed import gather_rows, reshard, together
 from ...data.batching.batches import BOOKKEEPING, Tensors
 from ...data.batching.lazy_batch import Batch
 from ...evaluation.loss import LossEvaluation
-from ...evaluation.models import Evaluation
+from ...evaluation.models import Evaluation, TeachersAnswers
 from ...layouts.collated import media_keys
 from ...models.tying import without_peft
 from ...terms.divergence import DivergenceTerm
@@ -25,6 +25,10 @@ from .rows import RowHooks
 class EvaluationHooks(RowHooks):
     _evaluating: tuple[Evaluation | None, LossEvaluation] | None = None
 
+    @cached_property
+    def _teachers_answers(self) -> TeachersAnswers:
+        return TeachersAnswers()
+
     def _start_evaluation(self, batches: Iterable[Tensors]) -> tuple[Evaluation | None, LossEvaluation]:
         """The first is None in a trainer that never samples. All ranks must call this."""
         parts = self.distillation_parts
@@ -34,7 +38,7 @@ class EvaluationHooks(RowHooks):
             with together():
                 rows = [self._rows(batch) for batch in (batches if is_scored else ())]
             divergence = parts.loaded.all_of(DivergenceTerm)[0].divergence
-            known = {} if plan.teacher_changes else parts.teacher_samples
+            known = TeachersAnswers() if plan.teacher_changes else self._teachers_answers
             samples = Evaluation(plan, parts.step, parts.loaded, parts.sampling, divergence, rows, known)
         sampler = samples.by_student if samples and plan.scores_any_row else None
         return samples, LossEvaluation(parts.step, parts.terms_for_evaluation(), sampler)
