@@ -103,7 +103,7 @@ def test_yaml_snippets_pass_inspection(page, workplace, capsys):
             Dataset.from_list(rows).to_json("data/routed.jsonl")
             block += "dataset_name: data/routed.jsonl\n"
         Path("snippet.yaml").write_text(
-            block + ("" if re.search("datasets:|dataset_name:", block) else "dataset_name: data/train.jsonl\n")
+            block + ("" if re.search(r"\bdatasets:|\bdataset_name:", block) else "dataset_name: data/train.jsonl\n")
         )
         student, teacher = list(MODELS)[:2]
         names = [f"--model_name_or_path={student}", f"--teacher_model_name_or_path={teacher}"]

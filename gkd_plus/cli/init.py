@@ -196,7 +196,7 @@ def _training(steps: int, epochs: int, machine: Machine, place: Fit, dtype: str)
 def _held_out(data: Data) -> int:
     """A rare label needs more rows to show, and its answers are short."""
     share = 0.2 if data.rows >= _ENOUGH_TO_CHOOSE else 0.1
-    return min(1000 if data.labels else 200, math.ceil(share * data.rows))
+    return min(1000 if data.labels else 200, max(2, math.ceil(share * data.rows)))
 
 
 def _evaluation(data: Data) -> list[Line]:
@@ -206,7 +206,8 @@ def _evaluation(data: Data) -> list[Line]:
     lines: list[Line] = [("max_eval_samples", 1000 if data.labels else 200, "Of the data set's `test` split.")]
     if not data.has_test_split:
         count = _held_out(data)
-        lines = [("test_split_size", float(f"{count / data.rows:.2g}"), f"About {count} rows are held out.")]
+        share = float(f"{count / data.rows:.2g}")  # It survives a file that grows, but is rough for a few rows.
+        lines = [("test_split_size", share if count >= 100 else count, f"About {count} rows are held out.")]
     lines.append(("eval_metrics", *data.metrics))
     lines += [("eval_group_by", data.group_by, "Each of its values gets a score.")] if data.group_by else []
     return [*lines, ("forgetting_check", True, "How far the student moves on prompts outside the task."), export]

@@ -90,7 +90,7 @@ def _sampling_args(recipe: Recipe) -> GKDConfig:
     args = copy.copy(recipe.args)
     if recipe.samples is not None:  # SFT's config has no options for sampling.
         args = GKDConfig.of(args)
-        vars(args).update(vars(recipe.samples))
+        args.__dict__.update(vars(recipe.samples))
     args.eval_generate, args.teacher_cache_dir, args.micro_batch_tokens = True, None, None
     return args
 
@@ -105,7 +105,7 @@ def _plan(
 
 def _outside_plan(recipe: Recipe, student: str, like: Plan) -> Plan:
     args = _sampling_args(recipe)
-    vars(args).update(_OUTSIDE | _OUTSIDE_METRICS)
+    args.__dict__.update(_OUTSIDE | _OUTSIDE_METRICS)
     base = TeacherEntry(model=recipe.base, init_kwargs=args.model_init_kwargs, sharding="replicate")
     return _plan(recipe, args, student, [base], recipe.rows.outside, like)
 

@@ -10,12 +10,13 @@ from typing import Any
 import optuna
 import yaml
 from accelerate.utils.memory import clear_device_cache
+from optuna.study import StudyDirection
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..config.safe_config import lower_is_better
 from ..core.distributed import note, on_first_rank
-from ..core.secrets import PROMPTS, is_hidden, without_secrets
+from ..core.secrets import without_credentials
 from ..core.terminal import printable, table
+from ..metrics.direction import lower_is_better
 from ..output.folder import RunFolder
 from ..output.lock import locked
 from ..report.page import sweep_page
@@ -65,11 +66,12 @@ class _Grid:
 
 
 def sweep(job: str, argv: list[str], stops_early: bool) -> None:
-    grid, secrets = _read(job, argv)
+    grid = _read(job, argv)
     metric, is_lowest = _checked(grid)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     pruner = optuna.pruners.MedianPruner(1, _FIRST_STOP) if stops_early else optuna.pruners.NopPruner()
-    sampler, direction = optuna.samplers.GridSampler(grid.axes, seed=0), "minimize" if is_lowest else "maximize"
+    direction = StudyDirection.MINIMIZE if is_lowest else StudyDirection.MAXIMIZE
+    sampler = optuna.samplers.GridSampler(grid.axes, seed=0)
     study, trials = optuna.create_study(sampler=sampler, pruner=pruner, direction=direction), list[Trial]()
 
     def objective(trial: optuna.Trial) -> float:
@@ -93,7 +95,7 @@ def sweep(job: str, argv: list[str], stops_early: bool) -> None:
             conclude(recipe, measures=True)
         if recipe.args.should_save:
             trials.sort(key=lambda trial: grid.points.index(trial.values))
-            _write(grid, Sweep(metric, trials, winner), secrets)
+            _write(grid, Sweep(metric, trials, winner))
 
 
 def _as_options(job: str, words: dict[str, str]) -> Options:
@@ -107,8 +109,7 @@ def _as_options(job: str, words: dict[str, str]) -> Options:
     return options
 
 
-def _read(job: str, argv: list[str]) -> tuple[_Grid, list[str]]:
-    """And the secrets among the flags, which no file may hold."""
+def _read(job: str, argv: list[str]) -> _Grid:
     options, flags = recipe_and_flags(argv)
     words, parser = words_of(flags), parser_of(job)
     axes = {name: list(dict.fromkeys(each)) for name, each in words.items() if len(each) > 1}
@@ -125,8 +126,7 @@ def _read(job: str, argv: list[str]) -> tuple[_Grid, list[str]]:
         raise ValueError("Nothing varies. Give an option several values, such as `--learning_rate 1e-4 1e-3`.")
     if (count := prod(map(len, axes.values()))) > _MOST_TRIALS:
         raise ValueError(f"These values make {count:,} trials, and the limit is {_MOST_TRIALS}. Give fewer.")
-    secrets = [name for name, value in without_secrets(fixed).items() if is_hidden(value) and name not in PROMPTS]
-    return _Grid(job, shared, axes), secrets
+    return _Grid(job, shared, axes)
 
 
 def _checked(grid: _Grid) -> tuple[str, bool]:
@@ -189,12 +189,14 @@ def _run(recipe: Recipe, point: dict[str, str], watch: _Watch) -> Trial:
     return Trial(folder, point, watch.scores[watch.saved_step], not watch.has_stopped)
 
 
-def _write(grid: _Grid, found: Sweep, secrets: list[str]) -> None:
-    options = {name: value for name, value in grid.options(found.winner.values).items() if name not in secrets}
+def _write(grid: _Grid, found: Sweep) -> None:
+    given = grid.options(found.winner.values)
+    options = without_credentials(given)
+    secrets = [name for name, value in given.items() if options.get(name) != value]
     with RunFolder(grid.folder).writing() as place:
         (place / "best.yaml").write_text(yaml.safe_dump(options, sort_keys=False, allow_unicode=True), encoding="utf-8")
         (place / "sweep.html").write_text(sweep_page(found), encoding="utf-8", errors="replace")
-    columns = {
+    columns: dict[str, Options] = {
         f"{found.metric}, on the validation rows": {_said(each.values): each.score for each in found.trials},
         "outcome": {_said(each.values): each.outcome for each in found.trials},
     }

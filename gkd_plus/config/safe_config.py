@@ -1,7 +1,6 @@
 """What every config of ours does differently from the library's config that it extends."""
 
 import copy
-import re
 from dataclasses import MISSING, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -11,12 +10,9 @@ from ..core import data_rules
 from ..core._compat import json_options
 from ..core.distributed import note
 from ..core.secrets import is_hidden, without_secrets
+from ..metrics.direction import lower_is_better
 from .declaring import check_declared
 from .foreign_options import gold_hint
-
-_LOWER_IS_BETTER = re.compile(
-    r"(.*[_/])?(divergence|cross_entropy|repetition|perplexity|runtime|wer|cer|mse|mae|error(_rate)?)|.*loss"
-)
 
 
 class _Unset:
@@ -26,10 +22,6 @@ class _Unset:
 
 # The default of a length. It becomes None, but unlike a None that was given, it yields to a stored run's own length.
 UNSET: Any = _Unset()
-
-
-def lower_is_better(metric: str | None) -> bool:
-    return bool(_LOWER_IS_BETTER.fullmatch(metric or ""))
 
 
 if TYPE_CHECKING:

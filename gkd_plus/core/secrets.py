@@ -24,8 +24,7 @@ def _shown(name: str, value: Any) -> Any:
         name in PROMPTS
         or f"teacher_{name}" in PROMPTS
         or name == "teachers"  # As JSON, which may hold a prompt.
-        or _SECRET_NAME.fullmatch(name)
-        or (isinstance(value, str) and _LOGIN.match(value))
+        or _is_credential(name, value)
     )
     is_loaded = name == "model" and not isinstance(value, str | PathLike | None)  # A teacher, with all its weights.
     if is_loaded or (is_secret and value and isinstance(value, str | Mapping)):
@@ -33,6 +32,19 @@ def _shown(name: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_shown(name, each) for each in value)
     return without_secrets(value) if type(value) is dict else value
+
+
+def without_credentials(value: Any) -> Any:
+    """A recipe that still runs: its tokens and keys are left out at any depth, and its prompts stay."""
+    if isinstance(value, list):
+        return [without_credentials(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: without_credentials(each) for key, each in value.items() if not _is_credential(str(key), each)}
+
+
+def _is_credential(name: str, value: object) -> bool:
+    return bool(_SECRET_NAME.fullmatch(name) or (isinstance(value, str) and _LOGIN.match(value)))
 
 
 def is_hidden(value: object) -> bool:

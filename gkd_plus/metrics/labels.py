@@ -8,7 +8,7 @@ import numpy as np
 
 from .text import plain_label, without_reasoning
 
-MACRO_F1, NO_LABEL = "macro_f1", "(no label)"
+MACRO_F1, NO_LABEL = "macro_f1", "(other)"
 _MOST_LABELS, _LONGEST = 100, 60
 
 

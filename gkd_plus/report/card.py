@@ -53,6 +53,11 @@ def card_text(folder: Path, run: Run, fields: Mapping[str, Any]) -> str:
         lines += [f"| | {' | '.join(titles)} |", "|---" * (len(titles) + 1) + "|"]
         for name, scores in run.table.items():
             lines.append(f"| {_text(name)} | {' | '.join(str(score or '') for score in scores)} |")
+    if "'fixed_" in run.models.get("settings", {}).get("`dataset_columns`", ""):
+        lines += [
+            "",
+            "Its prompts had fixed text, from the recipe's `dataset_columns`. Give it the same when you serve it.",
+        ]
     loading = f", and loads with {'PEFT' if library == 'peft' else library}" if library else ""
     return "\n".join([*lines, "", f"It was trained with gkd_plus{loading}.", ""])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment
 
+from ..metrics.direction import lower_is_better
 from ..metrics.labels import NO_LABEL
 from ..output.folder import RunFolder
 from .charts import charts
@@ -112,14 +113,20 @@ def _samples(runs: list[Run]) -> Stored:
     }
 
 
+def _has_failed(row: Stored, metric: str) -> bool:
+    """On a scale from 0 to 1, by being on the worse side of a half."""
+    score = row["scores"].get(metric, 0.5)
+    return bool(score > 0.5 if lower_is_better(metric) else score < 0.5)
+
+
 def _failures(columns: list[Column], metric: str) -> list[Stored]:
-    """By group, from the one that fails most often. A failure is a score below a half, on a scale from 0 to 1."""
+    """By group, from the one that fails most often."""
     students = [index for index, column in enumerate(columns) if column.role == "student"]
     if not students or not all(0 <= value <= 1 for column in columns for value in column.values(metric)):
         return []
     groups, failed = columns[students[0]].row_groups, defaultdict(list)
     for group, *rows in zip(groups, *(column.rows for column in columns), strict=False):
-        if len({row["prompt"] for row in rows}) == 1 and any(rows[i]["scores"].get(metric, 1) < 0.5 for i in students):
+        if len({row["prompt"] for row in rows}) == 1 and any(_has_failed(rows[i], metric) for i in students):
             failed[group].append(rows)
     sizes, shown = Counter(groups), min(_FAILURES_OF_A_GROUP, _MOST_FAILURES // max(1, len(failed)))
     found = [{"group": x, "count": len(rows), "of": sizes[x], "rows": rows[:shown]} for x, rows in failed.items()]

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..metrics import json_fields
+from ..metrics.direction import lower_is_better
 from ..metrics.labels import MACRO_F1, Confusion, confusion
 from .scores import Score, score_of
 from .stored import FORGETTING, Stored, read_costs, read_models, read_samples
@@ -102,6 +103,11 @@ class Run:
         """The one that the verdict is about. It is empty if there is none."""
         return next(iter(self.task_metrics), "")
 
+    @property
+    def sign(self) -> int:
+        """Times this, a higher score of that metric is a better one."""
+        return -1 if lower_is_better(self.metric) else 1
+
     @cached_property
     def table(self) -> dict[str, list[Score | None]]:
         """For each metric, the task's first, a score for each column."""
@@ -117,10 +123,10 @@ class Run:
 
     @cached_property
     def groups(self) -> dict[str, Column]:
-        """The student's that have a score, from the lowest."""
+        """The student's that have a score, from the worst."""
         student = self.column("student")
         scores = {name: each.score(self.metric) for name, each in (student.groups if student else {}).items()}
-        ordered = sorted((score.mean, name) for name, score in scores.items() if score)
+        ordered = sorted((self.sign * score.mean, name) for name, score in scores.items() if score)
         return {name: student.groups[name] for _, name in ordered} if student else {}
 
     @property

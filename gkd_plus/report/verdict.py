@@ -3,7 +3,7 @@
 from .results import Column, Run
 from .scores import difference
 
-_LEAST_ROWS, _LEAST_IN_A_GROUP, _GROUPS_NAMED = 20, 10, 3
+_LEAST_ROWS, _GROUPS_NAMED = 10, 3
 _LEVEL = 0.05  # Two models are level if they differ by no more than this.
 
 
@@ -13,7 +13,7 @@ def verdict(run: Run) -> list[str]:
         return []
     others = {"its base": run.column("base"), "the teacher": run.column("teacher")}
     compared = [_compared(student, other, name, run.metric) for name, other in others.items() if other]
-    groups = [_lowest_groups(run), _small_groups(run)]
+    groups = [_worst_groups(run), _small_groups(run)]
     sets = [f'On "{name}": {gain}' for name, each in run.sets.items() if (gain := _gain(each))]
     return list(filter(None, [_gain(run), *compared, *groups, *sets, _forgetting(run), _costs(run)]))
 
@@ -24,7 +24,7 @@ def _gain(run: Run) -> str:
         return ""
     said = f"Training took {run.metric} from {base.value} to {student.value}"
     said += f" on {student.coverage}" if student.coverage else ""
-    if teacher is None or teacher.mean <= base.mean:
+    if teacher is None or run.sign * (teacher.mean - base.mean) <= 0:
         return f"{said}."
     closed = (student.mean - base.mean) / (teacher.mean - base.mean)
     if closed > 1:
@@ -50,19 +50,19 @@ def _compared(student: Column, other: Column, name: str, metric: str) -> str:
     return f"There are too few rows ({len(pairs):,}) to tell the student from {name}: the difference is {found}."
 
 
-def _lowest_groups(run: Run) -> str:
+def _worst_groups(run: Run) -> str:
     overall, named = run.score("student", run.metric), []
     for name, group in list(run.groups.items())[:_GROUPS_NAMED]:
-        if (score := group.score(run.metric)) and overall and score.mean < overall.mean:
+        if (score := group.score(run.metric)) and overall and run.sign * (score.mean - overall.mean) < 0:
             named.append(f'"{name}" with {score} on {_rows(len(group.rows))}')
-    return f"Its lowest {'groups are' if named[1:] else 'group is'} {'; '.join(named)}." if named else ""
+    return f"Its worst {'groups are' if named[1:] else 'group is'} {'; '.join(named)}." if named else ""
 
 
 def _small_groups(run: Run) -> str:
-    small = [f'"{name}"' for name, group in run.groups.items() if len(group.rows) < _LEAST_IN_A_GROUP]
-    more = f" and {len(small) - _GROUPS_NAMED} more groups" if small[_GROUPS_NAMED:] else ""
+    small = [f'"{name}"' for name, group in run.groups.items() if len(group.rows) < _LEAST_ROWS]
+    more = f" and {len(small) - _GROUPS_NAMED} more" if small[_GROUPS_NAMED:] else ""
     names = ", ".join(small[:_GROUPS_NAMED]) + more
-    return f"With fewer than {_LEAST_IN_A_GROUP} rows, little can be said of {names}." if small else ""
+    return f"With fewer than {_LEAST_ROWS} rows, little can be said of {names}." if small else ""
 
 
 def _forgetting(run: Run) -> str:

@@ -63,7 +63,8 @@ class Local(Source):
     def build(self, plan: Plan, loaded: Loaded) -> Teacher:
         assert self.info is not None
         if self._is_students_base(plan, loaded.student):
-            note("The teacher is the student's base model, so it runs as the student with the adapter off.")
+            if plan.terms:  # A check of forgetting has the base as its teacher too.
+                note("The teacher is the student's base model, so it runs as the student with the adapter off.")
             return local_teacher(self, Borrowed(loaded.student, as_base=True), plan, loaded)
         entry, args = self.entry, plan.args
         kept = _kept.get({}) if isinstance(entry.model, str) else {}

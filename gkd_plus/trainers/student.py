@@ -104,7 +104,8 @@ def export_of(plan: Plan) -> Export:
         [each.name for each in plan.metrics],
         {} if plan.student.image_inputs else processor_files(plan.student),
     )
-    teachers = " and ".join(source.name for source in plan.sources) or None
+    teaches = plan.generates or plan.args.distill_weight or plan.args.hidden_weight or plan.args.terms
+    teachers = " and ".join(source.name for source in plan.sources if teaches) or None
     return Export(plan.student.name, teachers, metrics, plan.uses_cache, has_new_stop, files)
 
 

@@ -19,7 +19,15 @@ def recipe(name):
 
 
 # With this seed, the first step trains on all eight answers of the data set, and the second on the student's own.
-TWO_STEPS = {"lmbda": 0.5, "seed": 3, "max_new_tokens": 4, "save_steps": 1}
+TWO_STEPS = {
+    "cold_start": 0,
+    "seq_kd": False,
+    "beta": 0.5,
+    "lmbda": 0.5,
+    "seed": 3,
+    "max_new_tokens": 4,
+    "save_steps": 1,
+}
 PLAIN_SGD = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
 
 

@@ -126,10 +126,11 @@ def test_a_csv_of_labelled_texts_gets_labels_groups_and_the_best_checkpoint_in_b
     for job in ("gkd", "sft"):
         run([job, "--config=recipe.yaml", "--max_steps=2", "--max_new_tokens=2", f"--output_dir={job}"])
         found = read_run(Path(job))
+        assert "fine-tuned" in found.description and "fixed text" in Path(job, "README.md").read_text()
         assert (
             set(found.groups) == {"billing", "Legal"}
             and found.forgetting
-            and (job == "gkd") == bool(found.models["teacher"])
+            and (job == "gkd") == bool(found.column("teacher"))
         )
         assert (
             f"Be {{brief}}.<|im_end|>\n<|im_start|>user\n{instruction} Answer with"
@@ -171,3 +172,17 @@ def test_the_method_follows_how_often_the_teacher_is_right(zoo, monkeypatch, rig
     recipe = written_for(zoo, write([{"question": q, "answer": str(n)} for n, (q, _) in enumerate(tiny.pairs(20))]))
     assert recipe.items() >= expected.items() and ("reward_funcs" in recipe) == (right == 14)
     run(["gkd", "--config=recipe.yaml", "--max_steps=2", "--max_new_tokens=2", "--forgetting_check=false"])
+
+
+def test_a_teacher_that_always_gives_the_commonest_label_does_not_pass(zoo, monkeypatch, capsys):
+    common = tiny.tokenizer().encode("red<|im_end|>")
+    monkeypatch.setattr("gkd_plus.teachers.local.LocalTeacher.completions", lambda _, rows, *args: [common] * len(rows))
+    rows = [
+        {"text": f"a red cat {n}", "day": f"2026-01-0{n % 3}", "kind": "red" if n > 2 else "dog"} for n in range(40)
+    ]
+    assert written_for(zoo, write(rows))["distill_weight"] == 0 and "is 0.50" in capsys.readouterr().out
+
+
+def test_labels_that_take_turns_are_seen(zoo):
+    rows = [{"question": str(n), "answer": ("red", "dog")[n % 2]} for n in range(2400)]
+    assert written_for(zoo, write(rows), "--teacher_rows=0")["eval_metrics"] == ["label_match"]

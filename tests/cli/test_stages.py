@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from gkd_plus.cli import staged
 from gkd_plus.cli.main import run
+from gkd_plus.cli.recipes.stages import read_stages
 from gkd_plus.data.formats import TEACHERS_ANSWER
 from gkd_plus.report.results import read_run
 from gkd_plus.trainers.bridge.training import Bridge
@@ -171,3 +172,11 @@ def test_stages_on_sharded_ranks_give_the_student_of_one_process(recipe):
     assert_succeeded(accelerate("zero3", 2, *launch, *recipe(stages, **options)))
     assert_close(weights("out"), weights("alone"), atol=1e-5, rtol=1e-4)
     assert [column.role for column in read_run(Path("out")).columns] == ["base", "student", "teacher"]
+
+
+def test_a_flag_overrides_a_generate_stage_and_removes_nothing_from_it(recipe):
+    stage = {"job": "generate", "num_generations": 4, "system_prompt": "old"}
+    flags = "--num_generations", "2", "--teacher_system_prompt", "new"
+    first, last = read_stages("gkd", [*recipe([stage, {"lmbda": 1}]), *flags])
+    assert (first.options["num_generations"], first.options["system_prompt"]) == (4, "new")
+    assert last.options["num_generations"] == 2

@@ -35,7 +35,8 @@ def steps(folder):
 def test_the_best_trial_wins_on_rows_of_its_own_and_its_recipe_gives_its_student(sweep, tmp_path, monkeypatch, capsys):
     loads, load, folder = [], local_spec.load_teacher, tmp_path / "out/sweep"
     monkeypatch.setattr(local_spec, "load_teacher", lambda *args: loads.append(args[0]) or load(*args))
-    run(["sweep", *sweep(hub_token="hf_secret"), *RATES])
+    (tmp_path / "own.yaml").write_text("teacher_model_init_kwargs: {token: hf_secret, dtype: float32}")
+    run(["sweep", f"--config={tmp_path / 'own.yaml'}", *sweep(hub_token="hf_secret"), *RATES])
     said, page, best = capsys.readouterr().out, (folder / "sweep.html").read_text(), (folder / "best.yaml").read_text()
     assert len(loads) == 1 and "The best is learning_rate 0.05." in said and "hf_secret" not in said + page + best
     assert yaml.safe_load(best)["learning_rate"] == 0.05 and "Training took token_f1 from" in page

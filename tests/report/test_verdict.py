@@ -60,9 +60,9 @@ def test_a_rare_label_that_the_student_misses_is_not_hidden_by_the_mean(tmp_path
     student = ["billing"] * 197 + ["legal"] * 3
     said = verdict(scored_run(tmp_path, references, base=["?"] * 200, student=student, teacher=references))
     assert "above its base" in said[1] and "below the teacher: the difference is -0.03 (-0.06 to -0.00)" in said[2]
-    assert said[3] == 'Its lowest group is "legal" with 0.33 (0.12 to 0.65) on 9 rows.' and '"legal"' in said[4]
+    assert said[3] == 'Its worst group is "legal" with 0.33 (0.12 to 0.65) on 9 rows.' and '"legal"' in said[4]
     page = write_report([tmp_path]).read_text()
-    order = "Its lowest group", "macro_f1", "By group", 'class="wrong">6<', "<b>legal</b>: 6 of 9", "<h2>Samples"
+    order = "Its worst group", "macro_f1", "By group", 'class="wrong">6<', "<b>legal</b>: 6 of 9", "<h2>Samples"
     assert list(map(page.index, order)) == sorted(map(page.index, order))
 
 
@@ -79,3 +79,17 @@ def test_the_page_does_not_grow_with_the_rows(tmp_path):
         scored_run(tmp_path / str(rows), references, base=["?"] * rows, student=["label 1"] * rows)
         sizes.append(write_report([tmp_path / str(rows)]).stat().st_size)
     assert sizes[1] < 1.05 * sizes[0] < 500_000
+
+
+def test_a_clear_difference_shows_on_few_rows(tmp_path):
+    references = list(map(str, range(11)))
+    student = references[:7] + ["?"] * 4
+    assert "above its base" in verdict(scored_run(tmp_path, references, base=["?"] * 11, student=student))[1]
+
+
+def test_the_worst_group_of_an_error_rate_is_the_highest(tmp_path):
+    rows = [{"prompt": str(n), "completion": "a", "reference": "", "group": "ab"[n % 2]} for n in range(20)]
+    write_samples(tmp_path, "student", 0, [row | {"scores": {"wer": n % 2 * 0.9}} for n, row in enumerate(rows)])
+    assert verdict(read_run(tmp_path))[0].startswith('Its worst group is "b"')
+    page = write_report([tmp_path]).read_text()
+    assert "<b>b</b>: 10 of 10" in page and "<b>a</b>" not in page

@@ -1,6 +1,7 @@
 """Which of a file's columns are the prompt and the answer, where their names do not say."""
 
 import json
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,12 +48,17 @@ def guessed_columns(rows: Cells) -> dict[str, str] | None:
     return {"question": question} | ({"answer": answer} if answer else {})
 
 
+def _could_be_the_answer(name: str, texts: list[str]) -> bool:
+    is_date = all(re.match(r"\d+[-/.]\d+[-/.]\d+", text) for text in texts)
+    return not is_date and bool(labels_of(texts) or mostly_json(texts) or name.endswith((*_ANSWER_NAMES, "reply")))
+
+
 def _answer_column(rows: Cells, names: list[str]) -> str | None:
     found = [name for name in names if name in _ANSWER_NAMES]
-    found = found or [name for name in names if labels_of(texts := _texts(rows, name)) or mostly_json(texts)]
+    found = found or [name for name in names if _could_be_the_answer(name, _texts(rows, name))]
     if found[1:]:
         prompt = max((name for name in names), key=lambda name: sum(map(len, _texts(rows, name))))
-        example = json.dumps({"question": prompt, "answer": found[0]}, ensure_ascii=False)
+        example = json.dumps({"question": prompt, "answer": "COLUMN"}, ensure_ascii=False)
         raise ValueError(
             f"Any of the columns {found} could be the answer. Say which, as in --dataset_columns '{example}'."
         )

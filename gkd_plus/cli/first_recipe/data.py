@@ -1,6 +1,6 @@
 """What a file's rows show: their columns, their kind of answer and their lengths."""
 
-import math
+import random
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from .columns import group_column, guessed_columns, mostly_json
 
 @dataclass(frozen=True)
 class Data:
-    """All but the `labels` are from some evenly spaced rows."""
+    """All but the `labels` are from a random sample of the rows."""
 
     rows: int
     has_test_split: bool
@@ -56,7 +56,7 @@ class Data:
 
 
 def _mostly_numbers(answers: list[str]) -> bool:
-    return bool(answers) and np.mean([final_number(answer) is not None for answer in answers]) > 0.9
+    return sum(final_number(answer) is not None for answer in answers) > 0.9 * len(answers)
 
 
 def look_at(plan: Plan, source: str, instruction: str | None, system_prompt: str | None) -> Data:
@@ -64,7 +64,7 @@ def look_at(plan: Plan, source: str, instruction: str | None, system_prompt: str
     whole = load_source(source, "train")
     if not isinstance(whole, Dataset):
         raise ValueError(f"{source} has no split `train`. Give one of its files instead.")
-    some = whole.select(range(0, len(whole), math.ceil(len(whole) / STREAM_ROWS))) if len(whole) else whole
+    some = whole.select(sorted(random.Random(0).sample(range(len(whole)), min(len(whole), STREAM_ROWS))))
     cells, given = list(map(unpack, undecoded(some))), checked_columns(plan.args.dataset_columns)
     columns = dict(given or guessed_columns(cells) or {})
     plan.args.dataset_columns = columns or None

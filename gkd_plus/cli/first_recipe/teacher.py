@@ -1,6 +1,7 @@
 """Whether the teacher can do the task, from a few of the file's rows."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -12,7 +13,7 @@ from ...data.batching.collator import RowCollator
 from ...evaluation.samples import Task, evaluate
 from ...generation.of_plan import sampling_of
 from ...metrics.functions import resolve_metrics
-from ...report.scores import Score, score_of
+from ...metrics.text import plain_label
 from ...report.stored import Stored
 from ...types import Row
 from ...wiring.parts import loaded_with
@@ -25,22 +26,28 @@ _LEAST = {"token_f1": 0.15}  # A good free answer shares few words with another.
 class TeachersScore:
     metric: str
     records: list[Stored]
+    has_labels: bool
 
     @property
-    def score(self) -> Score:
-        return score_of([record["scores"][self.metric] for record in self.records])
+    def score(self) -> float:
+        """Each label counts the same, so that a teacher which always gives the commonest one does not pass."""
+        groups = defaultdict(list)
+        for record in self.records:
+            groups[plain_label(record["reference"]) if self.has_labels else ""].append(record["scores"][self.metric])
+        return statistics.fmean(map(statistics.fmean, groups.values()))
 
     @property
     def is_able(self) -> bool:
-        return self.score.mean > _LEAST.get(self.metric, 0.5)
+        return self.score > _LEAST.get(self.metric, 0.5)
 
     @property
     def is_often_wrong(self) -> bool:
         """Only a metric of right or wrong can tell."""
-        return self.metric not in _LEAST and self.score.mean < 0.9
+        return self.metric not in _LEAST and self.score < 0.9
 
     def __str__(self) -> str:
-        said = f"On {len(self.records)} rows, the teacher's {self.metric} is {self.score}."
+        said = f"On {len(self.records)} rows, the teacher's {self.metric} is {self.score:.2f}"
+        said += ", as a mean over the labels." if self.has_labels else "."
         if self.is_able:
             return said
         worst = min(self.records, key=lambda record: record["scores"][self.metric])
@@ -66,11 +73,10 @@ def score_teacher(plan: Plan, data: Data, count: int) -> TeachersScore:
 
     task = Task(plan.student.tokenizer, sampling.stop_ids, plan.question_of, plan.answer_of)
     records = evaluate(answered, [rows], resolve_metrics([metric]), task)
-    return TeachersScore(metric, [record for record in records if metric in record["scores"]])
+    return TeachersScore(metric, [record for record in records if metric in record["scores"]], bool(data.labels))
 
 
 def _evenly_by_label(plan: Plan, rows: list[Row]) -> list[Row]:
-    """So that a teacher which always gives the commonest label does not pass."""
     by_label: dict[str | None, list[Row]] = {}
     for row in rows:
         by_label.setdefault(plan.answer_of(row), []).append(row)

@@ -34,9 +34,13 @@ def named_sets(given: object, split: str) -> dict[str, Rows]:
     return {str(name): _opened(source, split, "eval_datasets") for name, source in given.items()}
 
 
+def is_given(forgetting_check: object) -> bool:
+    return str(forgetting_check).lower() not in ("none", "false", "")
+
+
 def outside_prompts(given: object, split: str) -> list[dict[str, object]]:
     """From `forgetting_check`. They have no answers, so that the base's own stand in."""
-    if str(given).lower() in ("none", "false", ""):
+    if not is_given(given):
         return []
     if str(given).lower() == "true":
         text = (files(__package__) / "outside_prompts.txt").read_text(encoding="utf-8")

@@ -157,7 +157,8 @@ class TrlParser(trl.TrlParser):
         return {name: _coerced(action, words[0]) if words else True}
 
     def parse_args_and_config(self, args: Iterable[str] | None = None, *others: bool, **named: bool) -> tuple:
-        return self.parse_recipe_and_flags(*recipe_and_flags(args), *others, **named)
+        recipe, flags = recipe_and_flags(args)
+        return self.parse_recipe_and_flags(recipe, flags, *others, **named)
 
     def parse_recipe_and_flags(
         self,

@@ -34,8 +34,9 @@ from .arguments import (
     get_quantization_config,
 )
 from .fine_tuning import as_fine_tuning
+from .further_sets import is_given
 from .parser import TrlParser, recipe_and_flags
-from .rows import RecipeRows, open_rows
+from .rows import RecipeRows, first_rows, open_rows
 from .splits import rules_of_run
 
 # Each job's classes, by the start of their names, and its PEFT task.
@@ -83,8 +84,12 @@ class Recipe:
     def datasets(self, scored_run: Path | None = None) -> tuple[Rows, Rows | None]:
         """The training set, and the one that training evaluates on. `scored_run` is a run that has trained."""
         script = self.script
-        for_scores = {"eval_group_by": self.group_by, "require": self.bounds, "eval_datasets": script.eval_datasets}
-        for_scores["forgetting_check"] = str(script.forgetting_check).lower() not in ("none", "false", "")
+        for_scores = {
+            "eval_group_by": self.group_by,
+            "require": self.bounds,
+            "eval_datasets": script.eval_datasets,
+            "forgetting_check": is_given(script.forgetting_check),
+        }
         for name in (name for name, value in for_scores.items() if value and not self.metrics):
             raise ValueError(f"`{name}` has no effect without `eval_metrics`. Add those, or leave it out.")
         self._follow_stored_rules(scored_run)
@@ -92,7 +97,9 @@ class Recipe:
         if self.bounds:
             check_bounds(self.bounds, self._measured_names())
         if self.answers is not None and scored_run is None:
-            self.rows.train = main_first(lambda: load_source(str(self.answers), "train"))
+            self.rows.train = first_rows(
+                main_first(lambda: load_source(str(self.answers), "train")), script.max_train_samples
+            )
         return self.rows.train, self.rows.watched
 
     def _measured_names(self) -> list[str]:

@@ -56,8 +56,11 @@ def _rows(recipe: "Recipe", scored_run: Path | None) -> RecipeRows:
     if further and held_out is None and not recipe.mixture.test_split_size:
         held_out = further.pop(next(iter(further)))
     split = _split(recipe, train, held_out, scored_run)
-    train, held_out = _first(split.train, script.max_train_samples), _first(split.held_out, script.max_eval_samples)
-    further = {name: _first(each, script.max_eval_samples) for name, each in further.items()}
+    train, held_out = (
+        first_rows(split.train, script.max_train_samples),
+        first_rows(split.held_out, script.max_eval_samples),
+    )
+    further = {name: first_rows(each, script.max_eval_samples) for name, each in further.items()}
     outside = outside_prompts(script.forgetting_check, script.dataset_test_split)
     rows = RecipeRows(train, held_out, held_out, further, outside, held_out=split.keys)
     if scored_run is None:
@@ -130,11 +133,13 @@ def _split(recipe: "Recipe", train: Rows, held_out: Rows | None, scored_run: Pat
     if args.has_first_rules or scored_run is not None:
         if scored_run is not None and recorded is not None:
             recorded |= splits.recorded_prompts(scored_run, "barred")
-        return splits.without_trained_prompts(Splits(_first(train, script.max_train_samples), held_out), key, recorded)
-    return splits.without_held_out_prompts(train, _first(held_out, script.max_eval_samples), key)
+        return splits.without_trained_prompts(
+            Splits(first_rows(train, script.max_train_samples), held_out), key, recorded
+        )
+    return splits.without_held_out_prompts(train, first_rows(held_out, script.max_eval_samples), key)
 
 
-def _first(dataset: Rows | None, count: int | None) -> Rows | None:
+def first_rows(dataset: Rows | None, count: int | None) -> Rows | None:
     if dataset is None or count is None:
         return dataset
     return dataset.take(min(count, len(dataset)) if hasattr(dataset, "__len__") else count)

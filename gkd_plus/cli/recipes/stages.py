@@ -76,10 +76,11 @@ def read_stages(job: str, argv: list[str]) -> list[Stage]:
     stages, output, student = [], Path(str(shared["output_dir"])), str(shared["model_name_or_path"])
     for number, (name, own) in enumerate(listed, 1):
         folder = output if number == len(listed) else output / "stages" / f"{number}-{name}"
-        own = {key: value for key, value in own.items() if key not in overriding}
         if name == GENERATE:
-            options = _for_generate(shared, own)
+            flagged = {_FOR_GENERATE[key]: value for key, value in overriding.items() if key in _FOR_GENERATE}
+            options = _for_generate(shared, own) | flagged
         else:
+            own = {key: value for key, value in own.items() if key not in overriding}
             names_teacher = any(key.startswith("teacher") for key in own)
             given = as_fine_tuning(shared) if name == "sft" and not names_teacher else shared
             # A job that cannot follow `chat_template_kwargs` must refuse it, or its rows would differ.
