@@ -111,10 +111,16 @@ class _Record(TrainerCallback):
         self.write(args, is_finished=False)  # Only now have the checkpoints of any other run been set aside.
 
 
-def _train(stage: Stage, barred: frozenset[str], earlier_run: str) -> tuple[Recipe, str]:
+def _opened(stage: Stage, barred: frozenset[str]) -> Recipe:
     recipe = stage.recipe()
     recipe.barred = barred
-    training, _ = recipe.datasets()
+    recipe.datasets()
+    return recipe
+
+
+def _train(stage: Stage, barred: frozenset[str], earlier_run: str) -> tuple[Recipe, str]:
+    recipe = _opened(stage, barred)
+    training = recipe.rows.train
     options = {name: value for name, value in stage.options.items() if name not in _CHANGE_NO_WEIGHT}
     is_table = isinstance(training, Dataset)
     data = main_first(lambda: keys_of(training, lambda row: key_of(cells_of(row))) if is_table else [])
@@ -129,6 +135,7 @@ def _train(stage: Stage, barred: frozenset[str], earlier_run: str) -> tuple[Reci
     note(f"{stage.title} {'goes on' if goes_on else 'begins'} in {stage.folder}{changed}.")
     if getattr(recipe.args, "teacher_cache_dir", None) and not goes_on:
         fill_cache(recipe)
+        recipe = _opened(stage, barred)  # Under DeepSpeed, a trainer needs a config that no accelerator has used.
     recipe.args.resume_from_checkpoint = goes_on
     train_and_save(recipe, [record], is_measured_later=True)
     with together():

@@ -3,6 +3,7 @@
 import os
 
 from accelerate import Accelerator
+from accelerate.state import is_initialized
 from accelerate.utils import GradientAccumulationPlugin
 from transformers import TrainingArguments
 
@@ -31,5 +32,9 @@ def refuse_data_parallel(args: TrainingArguments) -> None:
 def lone_accelerator(args: TrainingArguments) -> Accelerator:
     """For a command that runs models without a trainer."""
     one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
-    precision = {"mixed_precision": args.mixed_precision, "deepspeed_plugin": args.deepspeed_plugin}
-    return Accelerator(gradient_accumulation_plugin=one_batch, **precision)
+    plugin = (
+        None if is_initialized() else args.deepspeed_plugin
+    )  # After a trainer, accelerate has it and takes no other.
+    return Accelerator(
+        gradient_accumulation_plugin=one_batch, mixed_precision=args.mixed_precision, deepspeed_plugin=plugin
+    )

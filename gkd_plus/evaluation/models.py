@@ -137,7 +137,7 @@ class Evaluation:
             if folder is not None:
                 with folder.writing() as place:
                     write_samples(place, name, step, records)
-                if name in ("eval", "student", "teacher"):
+                if name in ("student", "teacher") or (name == "eval" and step):
                     write_costs(folder.path, "teacher" if of_teacher else "student", self._costs(of_teacher))
         for metric in () if of_teacher else plan.metrics:
             if not any(metric.name in record["scores"] for record in records):

@@ -166,7 +166,10 @@ def test_bad_input_is_refused_before_any_weights_load(recipe, monkeypatch, comma
 @needs_deepspeed
 @pytest.mark.slow
 def test_stages_on_sharded_ranks_give_the_student_of_one_process(recipe):
-    stages, options = [{"ce_weight": 1.0}, {"beta": 0.0}], {"optim": "sgd", "learning_rate": 0.1, "lmbda": 0.0}
+    stages, options = (
+        [{"ce_weight": 1.0}, {"beta": 0.0, "teacher_cache_dir": str(Path("cache").resolve())}],
+        {"optim": "sgd", "learning_rate": 0.1, "lmbda": 0.0},
+    )
     run(["gkd", *recipe(stages, **options, output_dir="alone", per_device_train_batch_size=4)])
     launch = "--mixed_precision", "no", "-m", "gkd_plus", "gkd"
     assert_succeeded(accelerate("zero3", 2, *launch, *recipe(stages, **options)))

@@ -98,7 +98,7 @@ def test_the_teacher_writes_for_rows_without_answers_only_if_it_is_asked_to(zoo,
         student, teacher = (str(zoo / name) for name in models)
         return getattr(gkd_plus, f"{kind}Trainer")(student, teacher_model=teacher, args=args, train_dataset=QUESTIONS)
 
-    with pytest.raises(ValueError, match="no answer.*seq_kd=True.*cold_start"):
+    with pytest.raises(ValueError, match="no answer.*cold_start.*seq_kd=True"):
         built()
     trainer = built(seq_kd=True)
     trainer.train()

@@ -196,7 +196,9 @@ def test_the_commands(zoo, tmp_path, capsys, job, extra):
     losses = [next(entry["loss"] for entry in state["log_history"] if "loss" in entry) for state in states]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     run(["report", str(tmp_path / "live")])
-    assert (tmp_path / "live/report.html").read_text().count('<img src="data:image/jpeg;base64,') == 4
+    assert (tmp_path / "live/report.html").read_text().partition("<h2>Samples")[2].count(
+        '<img src="data:image/jpeg;base64,'
+    ) == 4
     seeing.image(77, ROWS[0]["images"][0].size).save(tmp_path / "data/pictures/0-0.png")
     with pytest.raises(ValueError, match="stale.*row 0"):
         run([job, *flags, cached, f"--output_dir={tmp_path}/stale"])

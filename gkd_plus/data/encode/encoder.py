@@ -161,7 +161,7 @@ class Encoder:
         if self.needs_answer and encoded.input_ids and all(label == IGNORE for label in encoded.labels):
             raise RowError(
                 "it has a prompt but no answer. Prompt-only rows train when every step generates, so set "
-                "`seq_kd=True`, or `lmbda=1` with no `cold_start`. If the answer is in another column, name it in "
+                "`lmbda=1` with no `cold_start`, or `seq_kd=True`. If the answer is in another column, name it in "
                 "`dataset_columns`."
             )
         refuse_unshared(self._shared_ids(encoded) - {IGNORE}, self.tokenizer, self.vocab, self.student_only)
