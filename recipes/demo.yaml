@@ -1,4 +1,4 @@
-# A first run: `make demo`. The student learns to add, first from the teacher's answers and then from its scores of the
+# A first run: `make demo`. The student learns sums, first from the teacher's answers and then from its scores of the
 # student's own. No training row has an answer.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher_model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -40,7 +40,9 @@ def score_of(values: list[float], weights: list[float] | None = None) -> Score:
         centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
         reach = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
         return Score(mean, max(0.0, centre - reach), min(1.0, centre + reach))
-    shares = [weight / sum(weights) for weight in weights] if weights else [1 / count] * count
+    weights = weights or [1.0] * count
+    total = sum(weights)
+    shares = [weight / total for weight in weights]
     variance = sum((share * (value - mean)) ** 2 for share, value in zip(shares, values, strict=True))
     reach = _Z * math.sqrt(variance * count / max(1, count - 1))
     return Score(mean, mean - reach if min(values) < 0 else max(0.0, mean - reach), mean + reach)
