@@ -129,7 +129,8 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
 
 def _run_recipe(options: argparse.Namespace, rest: list[str]) -> None:
     from . import cache, evaluate, inspection, staged, train
-    from .recipes.recipe import parse_recipe
+    from .recipes.parser import recipe_and_flags
+    from .recipes.recipe import for_job, recipe_of
     from .recipes.stages import read_stages
 
     command, job = options.command, getattr(options, "job", options.command)
@@ -139,21 +140,26 @@ def _run_recipe(options: argparse.Namespace, rest: list[str]) -> None:
         from .sweep import sweep
 
         return sweep(job, rest, stops_early=not options.finish_all)
-    stages = read_stages(job, rest)
-    if command == "eval":
-        evaluate.evaluate(stages[-1].recipe() if stages else parse_recipe(job, rest), options.student)
-    elif command == "inspect" and stages:
-        inspection.inspect_stages(stages, options.rows, options.ranks)
+    written, flags = recipe_and_flags(rest)
+    stages = read_stages(job, written, flags)
+    if not stages:
+        recipe = recipe_of(job, for_job(job, written), flags)
+        if command == "eval":
+            evaluate.evaluate(recipe, options.student)
+        elif command == "inspect":
+            inspection.inspect(recipe, options.rows, options.ranks)
+        elif command == "cache":
+            cache.cache(recipe)
+        else:
+            train.train(recipe)
+    elif command == "eval":
+        evaluate.evaluate(stages[-1].recipe(), options.student)
     elif command == "inspect":
-        inspection.inspect(parse_recipe(job, rest), options.rows, options.ranks)
-    elif command == "cache" and stages:
-        raise ValueError("A stage fills its own `teacher_cache_dir` before it trains. Run the recipe itself.")
+        inspection.inspect_stages(stages, options.rows, options.ranks)
     elif command == "cache":
-        cache.cache(parse_recipe(job, rest))
-    elif stages:
-        staged.run_stages(stages)
+        raise ValueError("A stage fills its own `teacher_cache_dir` before it trains. Run the recipe itself.")
     else:
-        train.train(parse_recipe(job, rest))
+        staged.run_stages(stages)
 
 
 def main(*command: str) -> None:

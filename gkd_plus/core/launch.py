@@ -32,9 +32,8 @@ def refuse_data_parallel(args: TrainingArguments) -> None:
 def lone_accelerator(args: TrainingArguments) -> Accelerator:
     """For a command that runs models without a trainer."""
     one_batch = GradientAccumulationPlugin(num_steps=1)  # A launcher's `auto` is for Trainer alone.
-    plugin = (
-        None if is_initialized() else args.deepspeed_plugin
-    )  # After a trainer, accelerate has it and takes no other.
+    # After a trainer, accelerate has the plugin already, and takes no other.
+    plugin = None if is_initialized() else args.deepspeed_plugin
     return Accelerator(
         gradient_accumulation_plugin=one_batch, mixed_precision=args.mixed_precision, deepspeed_plugin=plugin
     )

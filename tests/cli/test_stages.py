@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from gkd_plus.cli import staged
 from gkd_plus.cli.main import run
+from gkd_plus.cli.recipes.parser import recipe_and_flags
 from gkd_plus.cli.recipes.stages import read_stages
 from gkd_plus.data.formats import TEACHERS_ANSWER
 from gkd_plus.report.results import read_run
@@ -180,6 +181,6 @@ def test_stages_on_sharded_ranks_give_the_student_of_one_process(recipe):
 def test_a_flag_overrides_a_generate_stage_and_removes_nothing_from_it(recipe):
     stage = {"job": "generate", "num_generations": 4, "system_prompt": "old"}
     flags = "--num_generations", "2", "--teacher_system_prompt", "new"
-    first, last = read_stages("gkd", [*recipe([stage, {"lmbda": 1}]), *flags])
+    first, last = read_stages("gkd", *recipe_and_flags([*recipe([stage, {"lmbda": 1}]), *flags]))
     assert (first.options["num_generations"], first.options["system_prompt"]) == (4, "new")
     assert last.options["num_generations"] == 2

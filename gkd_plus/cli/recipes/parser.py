@@ -83,6 +83,11 @@ def words_of(flags: list[str]) -> dict[str, list[str]]:
     return found
 
 
+def is_true(value: object) -> bool:
+    """For a switch of a recipe that has not been parsed yet."""
+    return _FLAGS.get(str(value).lower(), False)
+
+
 def _coerced(action: argparse.Action, value: Any) -> Any:
     """A YAML value as its option's type. argparse converts and checks only what comes from the command line."""
     name, is_flag = action.dest, action.const is True

@@ -8,7 +8,7 @@ from typing import Any
 from ...data.held_out import key_of
 from ..help import unknown_option
 from .fine_tuning import as_fine_tuning
-from .parser import recipe_and_flags, words_of
+from .parser import is_true, words_of
 from .recipe import JOBS, Recipe, parser_of, recipe_of
 
 Options = dict[str, Any]
@@ -52,9 +52,9 @@ class Stage:
         return recipe
 
 
-def read_stages(job: str, argv: list[str]) -> list[Stage]:
+def read_stages(job: str, written: Options, flags: list[str]) -> list[Stage]:
     """Empty if the recipe has none. `job` is that of a stage which names none."""
-    shared, flags = recipe_and_flags(argv)
+    shared = dict(written)
     if "stages" not in shared:
         return []
     listed = _listed(shared.pop("stages"), job)
@@ -62,8 +62,9 @@ def read_stages(job: str, argv: list[str]) -> list[Stage]:
     known = {"env", *(name for parser in parsers.values() for name in parser.options)}
     known |= set(_FOR_GENERATE) if any(name == GENERATE for name, _ in listed) else set()
     overriding: Options = {}
+    readers = *parsers.values(), parser_of("gkd")  # That one knows the flags for a `generate` stage.
     for name, words in words_of(flags).items():
-        lines = (parser.as_in_a_recipe(name, words) for parser in (*parsers.values(), parser_of("gkd")))
+        lines = (parser.as_in_a_recipe(name, words) for parser in readers)
         overriding |= next(filter(None, lines), {name: None})
     shared |= overriding
     if unknown := [name for name in shared if name not in known]:
@@ -128,7 +129,7 @@ def _joined(stages: list[Stage], owns: list[Options]) -> list[Stage]:
     """Hands on each stage's student and answers."""
     joined: list[Stage] = []
     answers, before = None, None
-    chooses = any(_is_on(stage.options, "load_best_model_at_end") for stage in stages)
+    chooses = any(is_true(stage.options.get("load_best_model_at_end")) for stage in stages)
     for stage, own in zip(stages, owns, strict=True):
         if stage.job == GENERATE:
             settings = {name: value for name, value in stage.options.items() if name not in _CHANGE_NO_ANSWER}
@@ -147,7 +148,7 @@ def _joined(stages: list[Stage], owns: list[Options]) -> list[Stage]:
 
 def _student_from(before: Stage, stage: Stage) -> Path:
     """An adapter trains on if the next stage asks for the same one. Otherwise it is merged into its base first."""
-    if not _is_on(before.options, "use_peft") or _adapter(before.options) == _adapter(stage.options):
+    if not is_true(before.options.get("use_peft")) or _adapter(before.options) == _adapter(stage.options):
         return before.folder
     before.options["save_merged_model"] = True
     return before.folder / "merged"
@@ -157,8 +158,4 @@ def _adapter(options: Options) -> Options:
     settings = {
         name: x for name, x in options.items() if name.startswith("lora_") or name in ("use_dora", "use_rslora")
     }
-    return settings | {"use_peft": _is_on(options, "use_peft")}
-
-
-def _is_on(options: Options, name: str) -> bool:
-    return str(options.get(name)).lower() in ("true", "yes", "1")
+    return settings | {"use_peft": is_true(options.get("use_peft"))}
