@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile -c constraints.txt
-EXTRAS := deepspeed,embedding,quantization,sweep,tensorboard,dev
+EXTRAS := deepspeed,embedding,quantization,sweep,tensorboard,translation,dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # pip would compile every file of every package. Python compiles the few that are imported, and must keep the result.
@@ -52,7 +52,7 @@ study: setup
 test-oldest: setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct -r pyproject.toml \
-		--extra deepspeed --extra embedding --extra quantization --extra sweep --extra tensorboard
+		--extra deepspeed --extra embedding --extra quantization --extra sweep --extra tensorboard --extra translation
 	$(BIN)/uv pip install --quiet --python .venv-oldest pytest pytest-xdist hypothesis
 	.venv-oldest/bin/pytest -q -n 2 -m "not slow" tests --ignore tests/test_docs.py --ignore tests/losses/test_triton.py
 

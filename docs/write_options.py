@@ -25,6 +25,7 @@ Any teacher, rollout and loss combine, but for the cases on this page. Each is f
 A term or a rollout also needs the teacher to provide what it reads: `logits` for the divergence, `completions`
 for `seq_kd`, and `states` for `hidden_weight`. [Teachers](teachers.md) shows which of them provide what."""
 CONFIGS = ("GKDConfig", "DistillationConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
+CONFIGS += ("ClassifierConfig",)
 # The options of transformers and TRL that most runs set. `--help` shows them before all of ours.
 USUAL = {
     "model_name_or_path": "The student: a hub id or a folder.",
@@ -66,7 +67,7 @@ def options_table(owner):
     def default(each):
         return "automatic" if each.name == "padding_free" else f"`{each.default}`"
 
-    own = [each for each in own_options(owner) if each.default is not MISSING]
+    own = [each for each in own_options(owner) if each.default is not MISSING and "help" in each.metadata]
     return table(["Option", "Default", "Meaning"], [(f"`{x.name}`", default(x), x.metadata["help"]) for x in own])
 
 
@@ -95,6 +96,7 @@ def combinations_page():
     )
     refused = [(kind.TITLE, text) for kind in ours for text in vars(kind).get("REFUSALS", ())]
     needs = [*unused.OF_A_CONFIG, *unused.OF_A_PLAN, *unused.WITHOUT_A_TEACHER, *unused.WITHOUT_A_STEP]
+    needs += [*unused.WITH_MSE, *unused.FOR_EMBEDDINGS]
     idle = [
         (", ".join(f"`{name}`" for name in need.names.split()), need.what, "refused" if need.refuses else "a note")
         for need in needs

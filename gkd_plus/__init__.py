@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .models.shrink import shrink_model
     from .trainers.adaptor import AdaptorConfig, AdaptorTrainer
     from .trainers.callbacks import LogCompletionsCallback
+    from .trainers.classifier import ClassifierConfig, ClassifierTrainer
     from .trainers.distillation import DistillationConfig, DistillationTrainer
     from .trainers.embedding import EmbeddingConfig, EmbeddingTrainer
     from .trainers.gkd import GKDConfig, GKDTrainer
@@ -41,6 +42,7 @@ _NAMES = {
     ".models.shrink": "shrink_model",
     ".trainers.adaptor": "AdaptorConfig AdaptorTrainer",
     ".trainers.callbacks": "LogCompletionsCallback",
+    ".trainers.classifier": "ClassifierConfig ClassifierTrainer",
     ".trainers.distillation": "DistillationConfig DistillationTrainer",
     ".trainers.embedding": "EmbeddingConfig EmbeddingTrainer",
     ".trainers.gkd": "GKDConfig GKDTrainer",
@@ -51,12 +53,12 @@ _NAMES = {
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 # Type checkers need this list as it is written.
 __all__ = [
-    "AdaptorConfig", "AdaptorTrainer", "AlignmentCollator", "COMPLETIONS", "DistillationConfig", "DistillationTrainer",
-    "Divergence", "EmbeddingConfig", "EmbeddingTrainer", "GKDConfig", "GKDTrainer", "LOGITS", "LogCompletionsCallback",
-    "ModelConfig", "Packed", "Projection", "Rollout", "Row", "SFTConfig", "SFTTrainer", "Scores", "ScriptArguments",
-    "Seq2SeqGKDConfig", "Seq2SeqGKDTrainer", "Teacher", "Term", "TrlParser", "count_targets", "divergence_loss",
-    "fused_divergence_loss", "get_kbit_device_map", "get_peft_config", "get_quantization_config", "layer_name",
-    "shrink_model", "single_pass_loss",
+    "AdaptorConfig", "AdaptorTrainer", "AlignmentCollator", "COMPLETIONS", "ClassifierConfig", "ClassifierTrainer",
+    "DistillationConfig", "DistillationTrainer", "Divergence", "EmbeddingConfig", "EmbeddingTrainer", "GKDConfig",
+    "GKDTrainer", "LOGITS", "LogCompletionsCallback", "ModelConfig", "Packed", "Projection", "Rollout", "Row",
+    "SFTConfig", "SFTTrainer", "Scores", "ScriptArguments", "Seq2SeqGKDConfig", "Seq2SeqGKDTrainer", "Teacher", "Term",
+    "TrlParser", "count_targets", "divergence_loss", "fused_divergence_loss", "get_kbit_device_map", "get_peft_config",
+    "get_quantization_config", "layer_name", "shrink_model", "single_pass_loss",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.

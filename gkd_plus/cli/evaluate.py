@@ -1,7 +1,9 @@
 """`gkd-plus eval`."""
 
+from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 from ..core.distributed import main_first
 from ..core.formats import read_versioned, versioned
@@ -13,7 +15,8 @@ from ..output.folder import RunFolder
 from ..report.results import read_run
 from ..report.summary import summary
 from .measuring import measure_models
-from .recipes.recipe import Recipe
+from .recipes.parser import words_of
+from .recipes.recipe import Recipe, job_of_models
 from .recipes.splits import rules_of_run, run_of
 
 _WHOSE = "gkd_plus_student.json"
@@ -47,6 +50,14 @@ def evaluate(recipe: Recipe, student: str | None) -> None:
         raise SystemExit(printable(outcome(misses)) if recipe.args.should_save else 1)
     if recipe.bounds and recipe.args.should_save:
         print(outcome([]))
+
+
+def job_of_recipe(written: dict[str, Any], flags: list[str], student: str | None) -> str:
+    """By its saved student. Any causal model counts as one of `gkd`."""
+    given = written | {name: words[0] for name, words in words_of(flags).items() if words}
+    with suppress(OSError, ValueError):  # The job itself says what is wrong.
+        return job_of_models(student or str(given.get("output_dir")), None)
+    return "gkd"
 
 
 def _full_name(student: str) -> str:

@@ -20,12 +20,13 @@ from ..trainers.gkd import GKDConfig
 from ..trainers.seq2seq import Seq2SeqGKDConfig
 from ..wiring.planning import make_plan
 from .first_recipe.data import Data, look_at
+from .first_recipe.encoders import Line, encoder_lines
 from .first_recipe.teacher import TeachersScore, score_teacher
 from .machine import Fit, Machine, fit
 from .memory import measure
+from .recipes.recipe import job_of_models
 from .shipped import copy_shipped
 
-Line = tuple[str, object, str]  # A key, its value, and why.
 _RANK, _ENOUGH_STEPS = 16, 64
 _ENOUGH_TO_CHOOSE = 100  # Rows. With fewer, none can be spared to choose a checkpoint.
 
@@ -43,12 +44,23 @@ class Request:
     system_prompt: str | None = None
     teacher_system_prompt: str | None = None
     teacher_rows: int = 32
+    source_language: str | None = None
+    target_language: str | None = None
+
+    @property
+    def languages(self) -> dict[str, str]:
+        return {name: code for name in ("source_language", "target_language") if (code := getattr(self, name))}
 
 
 def init(request: Request, machine: Machine | None = None) -> None:
     output, machine = request.output, machine or Machine.here()
     if output.exists():
         raise ValueError(f"{output} exists already. Choose another file with `--output`.")
+    job = job_of_models(request.student, request.teacher)
+    if request.languages and job != "seq2seq":
+        raise ValueError("`--source_language` and `--target_language` are for encoder-decoders. Leave them out.")
+    if job in ("classifier", "embedding"):
+        return _for_an_encoder(request, job, machine)
     dtype = "bfloat16" if machine.has_bf16 else "float32"
     plan = _plan(request, dtype)
     data = look_at(plan, request.data, request.instruction, request.system_prompt)
@@ -66,15 +78,33 @@ def init(request: Request, machine: Machine | None = None) -> None:
         _training(steps, epochs, machine, place, dtype),
         _evaluation(data) + _checkpoints(data, steps * epochs),
     ]
-    output.parent.mkdir(parents=True, exist_ok=True)
-    text = "\n\n".join("\n".join(map(_yaml, lines)) for lines in sections)
-    output.write_text(
-        f"# For {machine}. It needs about {place.gib:.1f} GiB of that, and activations.\n{text}\n", encoding="utf-8"
-    )
+    _write(output, f"For {machine}. It needs about {place.gib:.1f} GiB of that, and activations.", sections)
     if not place.fits:
         print(f"Warning: this needs about {place.gib:.0f} GiB, which may not fit on {machine}. Try a smaller teacher.")
-    command = _command("seq2seq" if plan.is_seq2seq else "gkd", output, machine, place)
+    command = _command(job, output, machine, place.launcher)
     print(printable(f"Wrote {output}. Train with:\n\n  {command}"))
+
+
+def _for_an_encoder(request: Request, job: str, machine: Machine) -> None:
+    if request.instruction or request.system_prompt or request.teacher_system_prompt:
+        raise ValueError("An instruction and system prompts are for language models. Leave them out.")
+    columns = json.loads(request.dataset_columns) if request.dataset_columns else None
+    names: list[Line] = [
+        ("model_name_or_path", request.student, ""),
+        ("teacher_model_name_or_path", request.teacher, ""),
+    ]
+    names += [("dataset_name", request.data, ""), ("output_dir", _free_folder(request.output.stem), "")]
+    _write(
+        request.output, f"For `gkd-plus {job}`.", [names + encoder_lines(job, request.teacher, request.data, columns)]
+    )
+    command = _command(job, request.output, machine, "ddp" if machine.count > 1 else None)
+    print(printable(f"Wrote {request.output}. Train with:\n\n  {command}"))
+
+
+def _write(output: Path, title: str, sections: list[list[Line]]) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    text = "\n\n".join("\n".join(map(_yaml, lines)) for lines in sections)
+    output.write_text(f"# {title}\n{text}\n", encoding="utf-8")
 
 
 def _plan(request: Request, dtype: str) -> Plan:
@@ -89,6 +119,7 @@ def _plan(request: Request, dtype: str) -> Plan:
         dataset_columns=request.dataset_columns,
         teacher_system_prompt=request.teacher_system_prompt,
         teacher_model_init_kwargs={"dtype": dtype} | ({"device_map": "auto"} if torch.cuda.is_available() else {}),
+        **request.languages,
     )
     use_one_gpu(args)
     return make_plan(args, request.student, read_entries(args, request.teacher), seq2seq=seq2seq)
@@ -124,6 +155,7 @@ def _names(request: Request, plan: Plan, data: Data) -> list[Line]:
         ("teacher_model_name_or_path", request.teacher, ""),
     ]
     lines += [("teacher_system_prompt", request.teacher_system_prompt, "")] if request.teacher_system_prompt else []
+    lines += [(name, code, "") for name, code in request.languages.items()]
     lines += [("dataset_name", request.data, ""), ("output_dir", plan.args.output_dir, "")]
     has_fixed_text = any(name.startswith("fixed_") for name in data.columns)
     why = "Give the student the same fixed text when you serve it." if has_fixed_text else ""
@@ -232,10 +264,10 @@ def _yaml(line: Line) -> str:
     return f"{key}: {text}  # {why}" if why else f"{key}: {text}"
 
 
-def _command(job: str, recipe: Path, machine: Machine, place: Fit) -> str:
-    if place.launcher is None:
+def _command(job: str, recipe: Path, machine: Machine, launcher: str | None) -> str:
+    if launcher is None:
         return shlex.join(["gkd-plus", job, "--config", str(recipe)])
-    config = Path("accelerate_configs", f"{place.launcher}.yaml")
+    config = Path("accelerate_configs", f"{launcher}.yaml")
     copy_shipped([config], recipe.parent)
     launch = ["accelerate", "launch", "--config_file", str(recipe.parent / config)]
     launch += ["--num_processes", str(machine.count)]

@@ -22,13 +22,14 @@ _TRAINING = {
     "sft": "fine-tune a causal language model, with or without a teacher",
     "seq2seq": "distil or fine-tune an encoder-decoder",
     "embedding": "train or distil an embedding model",
+    "classifier": "distil a fine-tuned encoder with a head, from a file of text",
 }
 _TOKEN_JOBS = ("gkd", "distillation", "sft", "seq2seq")
 _ON_RECIPES = {
     "inspect": ("show what a recipe would train on, without loading weights", _TOKEN_JOBS),
     "cache": ("store the teacher's outputs for off-policy training", _TOKEN_JOBS),
     "sweep": ("try several values of any options, and keep the best student", _TOKEN_JOBS),
-    "eval": ("compare a saved student with its base and any teacher", _TOKEN_JOBS),
+    "eval": ("compare a saved student with its base and any teacher", tuple(_TRAINING)),
 }
 # By logger: warnings that libraries give as they are imported, whether or not the run uses them.
 _NOISY = {"DeepSpeed": "Setting accelerator to CPU", "bitsandbytes.backends.cpu.ops": "gemm_4bit_forward"}
@@ -41,12 +42,14 @@ def _parser() -> argparse.ArgumentParser:
     text = "write a recipe that suits this machine, two models and a file of prompts"
     init = commands.add_parser("init", help=text, description=text, allow_abbrev=False)
     init.add_argument("--student", required=True, help="a hub id or a folder")
-    init.add_argument("--teacher", required=True, help="a larger model with the same tokenizer")
+    init.add_argument("--teacher", required=True, help="a larger model. A language model needs the same tokenizer")
     init.add_argument("--data", required=True, help="a JSONL, JSON, CSV or Parquet file, a folder or a hub id")
     init.add_argument("--dataset_columns", help='your own column names, such as \'{"question": "query"}\'')
     init.add_argument("--instruction", help="what to do with a row. It stands before each prompt")
     init.add_argument("--system_prompt", help="for the student and the teacher")
     init.add_argument("--teacher_system_prompt", help="for the teacher alone")
+    init.add_argument("--source_language", help="for a translation model: its code for the sources")
+    init.add_argument("--target_language", help="and for the targets")
     init.add_argument("--teacher_rows", type=int, default=32, help="to score the teacher on. 0 loads no weights")
     init.add_argument("--output", type=Path, default=Path("recipe.yaml"), help="default: recipe.yaml")
     for name, text in _TRAINING.items():
@@ -56,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog = "It takes `--config RECIPE.yaml` and every option of the job."
         tools[name] = commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
         tools[name].add_argument("--job", choices=jobs, default="gkd", help="the job that the recipe is for")
+    tools["eval"].set_defaults(job=None)  # It then follows from the models.
     tools["inspect"].add_argument("--rows", type=int, default=3, help="how many rows to show")
     tools["inspect"].add_argument("--ranks", type=int, default=8, help="the number of ranks to estimate memory for")
     tools["sweep"].epilog = "An option with several values is varied, as in `--learning_rate 1e-4 1e-3 1e-2`."
@@ -96,7 +100,7 @@ def run(argv: list[str]) -> None:
         _run_with_torch(options, ["--help"])
     else:
         if rest:
-            refuse_mistyped_flags(getattr(options, "job", options.command), rest)
+            refuse_mistyped_flags(getattr(options, "job", options.command) or "gkd", rest)
         _run_with_torch(options, rest)
 
 
@@ -141,6 +145,7 @@ def _run_recipe(options: argparse.Namespace, rest: list[str]) -> None:
 
         return sweep(job, rest, stops_early=not options.finish_all)
     written, flags = recipe_and_flags(rest)
+    job = job or evaluate.job_of_recipe(written, flags, options.student)
     stages = read_stages(job, written, flags)
     if not stages:
         recipe = recipe_of(job, for_job(job, written), flags)

@@ -29,10 +29,10 @@ from ..trainers.student import load_student, ready_student
 from ..types import Row, Teacher
 from ..wiring.parts import build_parts, loaded_with
 from ..wiring.planning import make_plan
+from .measuring_encoders import Results, measure_encoders
 from .recipes.recipe import Recipe
 from .recipes.splits import run_of
 
-Results = dict[str, dict[str, float]]  # Each role's means. Those of a further set begin with its name and a dot.
 Sets = dict[str, list[list[Row]]]  # This rank's batches of each. The main set has no name.
 # Outside the task, nothing of the task applies, and the base takes the teacher's place.
 _OUTSIDE = dict.fromkeys(("dataset_columns", "eval_group_by", "tools", "environment_factory", "distillation_mode"))
@@ -41,14 +41,18 @@ _OUTSIDE_METRICS = {"eval_metrics": ["token_f1"], "divergence": "reverse_kl", "d
 
 def measure_models(recipe: Recipe, student: str) -> Results:
     """Writes the samples to the run's folder. The recipe's data must be open."""
+    students = {"base": recipe.base, "student": student}
+    if Path(recipe.base).resolve() == run_of(Path(student).resolve()):
+        note("The student was saved over the model that it started from, so there is no base to score.")
+        del students["base"]
+    if recipe.is_of_an_encoder:
+        return measure_encoders(recipe, students)
     args, results = _sampling_args(recipe), defaultdict[str, dict[str, float]](dict)
     entries = [_with_base_for_student(each, recipe.base, args.model_init_kwargs) for each in read_entries(args)]
     base = _plan(recipe, args, recipe.base, entries, recipe.rows.verdict)
     sets = {"": _batches(base, recipe.rows.verdict, "eval"), **_further_batches(recipe, base)}
-    plans = {"base": base, "student": _plan(recipe, args, student, entries, recipe.rows.verdict, base)}
-    if Path(recipe.base).resolve() == run_of(Path(student).resolve()):
-        note("The student was saved over the model that it started from, so there is no base to score.")
-        del plans["base"]
+    plans = {"base": base} if "base" in students else {}
+    plans["student"] = _plan(recipe, args, student, entries, recipe.rows.verdict, base)
     _measure(plans, sets, results)
     if recipe.rows.outside and "base" in plans:
         plan = _outside_plan(recipe, student, base)

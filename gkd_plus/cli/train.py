@@ -17,6 +17,7 @@ from ..report.summary import summary
 from ..runs.progress import use_progress_bar
 from ..servers.client import ServerError
 from .measuring import check_further_rows, measure_models
+from .measuring_encoders import evaluation_sets
 from .recipes.recipe import PREDICTION_METRICS, Recipe
 from .recipes.splits import RecordsSplit
 
@@ -26,6 +27,7 @@ def train(recipe: Recipe) -> None:
     check(recipe)
     rows = recipe.rows
     measures = bool(recipe.metrics and (recipe.samples or rows.choosing or rows.further or rows.outside))
+    measures |= recipe.is_of_an_encoder
     train_and_save(recipe, is_measured_later=measures)
     conclude(recipe, measures)
 
@@ -33,7 +35,9 @@ def train(recipe: Recipe) -> None:
 def check(recipe: Recipe, always: bool = False) -> None:
     """What the trainer would find only once its models are loaded, and with `always` the rest too."""
     rows = recipe.rows
-    if recipe.job != "embedding" and (always or recipe.metrics or recipe.args.metric_for_best_model):
+    if recipe.is_of_an_encoder:
+        evaluation_sets(recipe)
+    elif always or recipe.metrics or recipe.args.metric_for_best_model:
         recipe.check_metrics(recipe.plan(rows.train, rows.watched, quiet=True), rows.watched)
         check_further_rows(recipe)
 
@@ -41,7 +45,7 @@ def check(recipe: Recipe, always: bool = False) -> None:
 def conclude(recipe: Recipe, measures: bool) -> None:
     """With `measures`, the saved student is scored on the rows of the verdict. Otherwise its trainer has done that."""
     args, folder, scores = recipe.args, Path(recipe.args.output_dir), None
-    if measures and recipe.metrics:
+    if measures and (recipe.metrics or (recipe.is_of_an_encoder and recipe.rows.verdict is not None)):
         clear_device_cache(garbage_collection=True)
         scores = measure_models(recipe, args.output_dir)["student"]
     if not args.should_save:

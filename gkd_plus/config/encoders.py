@@ -44,9 +44,8 @@ def students_encoder(plan: Plan, training: bool) -> Encoder:
     if plan.is_seq2seq:
         lengths = args.max_prompt_length, args.max_target_length
         source, target = (least(n, plan.positions) if n or args.has_first_rules else None for n in lengths)
-        return Seq2SeqEncoder(
-            budget=Budget(prompt=source), max_target_length=target, positions=plan.positions, **shared
-        )
+        shared |= {"positions": plan.positions, "source_prefix": plan.student.source_prefix}
+        return Seq2SeqEncoder(budget=Budget(prompt=source), max_target_length=target, **shared)
     options = plan.options
     new_tokens = options.max_new_tokens if plan.generates or (options.eval_generate and not training) else 0
     cuts = args.max_length is not None or args.has_first_rules

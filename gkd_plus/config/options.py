@@ -20,6 +20,7 @@ PADDING_FREE = (
     "where that costs attention nothing."
 )
 MAX_LENGTH = "Cut a row to so many tokens. Default: nothing is cut, and a row that the models cannot take is left out."
+DIVERGENCE = f"{', '.join(f'`{name}`' for name in FORMULAS)}, or your own as `file.py:Class`."
 _KEYS = [*COLUMNS, *FIXED_TEXTS]
 
 
@@ -46,7 +47,7 @@ def _listed(given: Any, name: str) -> Any:
 class DivergenceOptions:
     """The divergence"""
 
-    divergence: str = option("jsd", f"{', '.join(f'`{name}`' for name in FORMULAS)}, or your own as `file.py:Class`.")
+    divergence: str = option("jsd", DIVERGENCE)
     beta: float = option(0.5, "For `jsd`: the teacher's weight in the mixture. 0 is forward KL and 1 reverse KL.")
     skew_alpha: float = option(0.1, "For the skew KLs: how much of the first distribution is mixed into the second.")
     distill_temperature: float = option(1.0, "Softens both sides of the divergence and scales it by its square.")
@@ -152,6 +153,20 @@ class HiddenOptions:
     def _check(self) -> None:
         if isinstance(self.hidden_layer_map, dict):  # Trackers and `to_dict` need text keys.
             self.hidden_layer_map = {str(key): value for key, value in self.hidden_layer_map.items()}
+
+
+@dataclass(kw_only=True)
+class EncoderOptions:
+    """Classifiers and embedding models"""
+
+    max_length: int | None = option(None, "The most tokens in a text. Default: each model's own limit.", 2)
+    dataset_columns: dict[str, str] | str | None = option(
+        None, "{standard column: your column or a {template}}.", on_resume="ignore"
+    )
+    model_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Passed to the student's `from_pretrained`.", on_resume="ignore"
+    )
+    trust_remote_code: bool = option(False, "Allow models that bring their own code.", on_resume="ignore")
 
 
 @dataclass(kw_only=True)

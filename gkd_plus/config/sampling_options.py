@@ -15,8 +15,8 @@ from .safe_config import SafeConfig
 Config = TypeVar("Config", bound=SafeConfig)
 EVAL_METRICS = (
     "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `label_match`, `rouge1`, "
-    "`rouge2`, `rougeL`, `json_match`, `valid_json`, or your own function as `module:function`, `file.py:function` "
-    "or a callable."
+    "`rouge2`, `rougeL`, `bleu`, `chrf`, `json_match`, `valid_json`, or your own function as `module:function`, "
+    "`file.py:function` or a callable."
 )
 EVAL_GROUP_BY = "A column by whose values each of the `eval_metrics` is also given."
 
@@ -154,6 +154,14 @@ class GenerationOptions(ToolOptions, RewardOptions, TeacherPromptOptions):
     def _check(self) -> None:
         if self.eval_metrics:
             self.eval_metrics, self.eval_generate = named(self.eval_metrics, "metric"), True
+
+
+def refusals_of_settings(given: dict[str, Any] | str | None) -> dict[str, object]:
+    reshaping = {"num_return_sequences", "return_dict_in_generate", "n"}.intersection(given or ())
+    return {
+        "`generation_kwargs` must be a mapping.": isinstance(given, str),
+        "`generation_kwargs` cannot ask for several samples or other outputs. Use `num_generations`.": reshaping,
+    }
 
 
 def _of_vllm(default: object, text: str) -> Any:

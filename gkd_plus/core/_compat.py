@@ -160,6 +160,12 @@ def never_export(model: nn.Module, names: set[str]) -> None:
         vars(model)["_keys_to_ignore_on_save"] |= names
 
 
+def keep_columns(trainer: Any, names: list[str]) -> None:
+    """`remove_unused_columns` then leaves these too."""
+    trainer._set_signature_columns_if_needed()
+    trainer._signature_columns += names
+
+
 def new_model_like(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
     return type(model)._from_config(config, dtype=model.dtype)
 

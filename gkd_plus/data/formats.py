@@ -136,6 +136,16 @@ def _mapped(source: str, cells: dict[str, Any]) -> Any:
     return _FIELD.sub(lambda match: "" if is_blank(cell(match[1])) else as_text(cell(match[1]), match[1]), source)
 
 
+def mapped_from(columns: Mapping[str, str] | None) -> set[str]:
+    """The names of the row's own columns that `columns` reads."""
+    return {name.strip().lower() for source in (columns or {}).values() for name in _FIELD.findall(source) or [source]}
+
+
+def refuse_if_large(cells: list[Any]) -> None:
+    if (size := checked_size(cells)) > MAX_ROW_SIZE:
+        raise RowError(f"it holds {size:,} characters and the limit is {MAX_ROW_SIZE:,}. Split it or remove it.")
+
+
 def read_example(
     row: Mapping[str, Any], columns: Mapping[str, str] | None = None, text_field: str = "text"
 ) -> Example | None:
@@ -144,7 +154,7 @@ def read_example(
     if not cells:
         return None
     fixed, columns, written = columns or {}, _of_columns(columns), cells.pop(TEACHERS_ANSWER, None)
-    used = {name.strip().lower() for source in columns.values() for name in _FIELD.findall(source) or [source]}
+    used = mapped_from(columns)
     if text_field.lower() in cells:
         cells["text"] = cells.pop(text_field.lower())
     is_dolly = not columns and "instruction" in cells and not {"input", "output"} & set(cells)
@@ -158,8 +168,7 @@ def read_example(
             f"{' or '.join(f'`{FORMATS[name][0]}`' for name in mapped or FORMATS)}, or map your columns with "
             "`dataset_columns`, such as {question: MY_INPUT, answer: MY_OUTPUT}."
         )
-    if (size := checked_size([cells.get(name) for name in (*FORMATS[kind], *BESIDE_TURNS)])) > MAX_ROW_SIZE:
-        raise RowError(f"it holds {size:,} characters and the limit is {MAX_ROW_SIZE:,}. Split it or remove it.")
+    refuse_if_large([cells.get(name) for name in (*FORMATS[kind], *BESIDE_TURNS)])
     example = _example(kind, cells, has_own_nulls=bool(row.get(JSON_COLUMN)))
     used |= {*FORMATS[kind], *example.per_token, *_used_beside_turns(example, cells)}
     unused = {finding(UNUSED, f"the column `{name}`") for name in cells if name not in used}

@@ -57,6 +57,13 @@ def own_cells(item: Item) -> dict[str, Any]:
     return cells_of({name.removeprefix(_ASIDE): cell for name, cell in item.items() if name not in _RESERVED})
 
 
+def as_table(rows: Rows) -> Dataset:
+    items = [rows[i] for i in range(len(rows))]
+    names = dict.fromkeys(name for item in items for name in item)  # The first row may lack some.
+    columns = {name: storable([item.get(name) for item in items]) for name in names}
+    return Dataset.from_dict(columns, on_mixed_types="use_json")
+
+
 def prepare_dataset(
     dataset: Rows,
     encoder: Encoder,
@@ -70,10 +77,7 @@ def prepare_dataset(
     if isinstance(dataset, torch.utils.data.IterableDataset) and not isinstance(dataset, IterableDataset):
         dataset = IterableDataset.from_generator(partial(iter, dataset))
     elif not isinstance(dataset, Dataset | IterableDataset):
-        items = [dataset[i] for i in range(len(dataset))]
-        names = dict.fromkeys(name for item in items for name in item)  # The first row may lack some.
-        columns = {name: storable([item.get(name) for item in items]) for name in names}
-        dataset = Dataset.from_dict(columns, on_mixed_types="use_json")
+        dataset = as_table(dataset)
 
     def stream() -> IterableDataset:
         encode = partial(_encode_batch, encoder=encoder, split=f"{split} set", formatting_func=formatting_func)

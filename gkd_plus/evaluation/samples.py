@@ -13,7 +13,7 @@ from ..metrics.functions import Metric, Sample, sample_of
 from ..metrics.json_fields import field_names, field_scores
 from ..metrics.labels import MACRO_F1
 from ..metrics.text import behaviour, reference_scores, without_reasoning
-from ..report.results import confusion_of
+from ..report.results import confusion_of, corpus_score_of
 from ..report.stored import Stored
 from ..types import Row
 
@@ -80,6 +80,7 @@ def means(records: Sequence[Stored], by_group: Sequence[str]) -> dict[str, float
     found, groups = _means(records), defaultdict(list)
     if (confusion := confusion_of(records)) is not None:
         found.setdefault(MACRO_F1, confusion.macro_f1)
+    found |= {name: score.mean for name in found if (score := corpus_score_of(records, name))}
     for record in records:
         for name in by_group if "group" in record else ():
             if name in record["scores"]:

@@ -18,6 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..data.batching.padding import padded_with_mask
 from ..models.fast.row_attention import attention_inputs, has_row_attention
 from ..models.fast.varlen import attends_in_one_call, rows_attention
+from ..models.loading.languages import start_token
 from ..models.tying import without_peft
 from ..vision.prompt_images import NO_IMAGES, PromptImages
 
@@ -182,8 +183,8 @@ class CausalDecoding:
 class Seq2SeqDecoding:
     def __init__(self, model: PreTrainedModel, prompts: list[list[int]], device: torch.device) -> None:
         self.model = model
-        ids, self.mask = (x.to(device) for x in padded_with_mask(prompts, model.config.pad_token_id))
-        start = ids.new_full((len(ids), 1), model.config.decoder_start_token_id)
+        ids, self.mask = (x.to(device) for x in padded_with_mask(prompts, model.generation_config.pad_token_id or 0))
+        start = ids.new_full((len(ids), 1), start_token(model))
         outputs = model(input_ids=ids, attention_mask=self.mask, decoder_input_ids=start, use_cache=True)
         self.encoded, self.cache, self.logits = outputs.encoder_last_hidden_state, outputs.cache, outputs.logits[:, -1]
 

@@ -31,24 +31,23 @@ def generation_kwargs(plan: Plan) -> dict[str, bool | int | float]:
 def sampling_of(plan: Plan, students_own: GenerationConfig) -> Sampling:
     assert plan.generation is not None
     compatibility = plan.compatibility
+    unwritable = set(plan.student.image_inputs.unwritable if plan.student.image_inputs else ())
     config = GenerationConfig(**generation_kwargs(plan), eos_token_id=compatibility.stop_ids or None)
     if plan.student.config.is_encoder_decoder:
         config.forced_bos_token_id = students_own.forced_bos_token_id
+        unwritable |= {ids[0] for ids in students_own.bad_words_ids or () if len(ids) == 1}  # As Marian's padding is.
         config.max_new_tokens = min(config.max_new_tokens, plan.positions or config.max_new_tokens)
     if unknown := config.update(**plan.generation.own_generation_settings()):
         raise ValueError(f"`generation_kwargs` has {list(unknown)}, which a `GenerationConfig` does not. Correct it.")
+    names = ("generation_kwargs", "target_language") if plan.is_seq2seq else ()
     return Sampling(
         config,
         plan.args.device,
         plan.generation.generation_batch_size,
         compatibility.vocab,
-        banned=tuple(
-            sorted(
-                compatibility.student_only
-                | (image_inputs.unwritable if (image_inputs := plan.student.image_inputs) else set())
-            )
-        ),
+        banned=tuple(sorted(compatibility.student_only | unwritable)),
         max_length=students_encoder(plan, training=True).budget.total,
+        own_options=tuple((name, getattr(plan.args, name)) for name in names),
     )
 
 

@@ -17,6 +17,7 @@ from ..core.distributed import any_rank, gathered, is_sharded
 from ..data.batching.padding import padded_with_mask
 from ..models.fast.row_attention import for_changing_lengths
 from ..models.fast.varlen import attends_in_one_call
+from ..models.loading.languages import start_token
 from ..models.longrope import longrope_threshold
 from ..models.replica import inference
 from ..models.tying import without_peft
@@ -119,10 +120,7 @@ def _decode(
     firsts = [keys.index(key) for key in places]  # The samples of one prompt share its computation.
     distinct = [prompts[i] for i in firsts]
     if model.config.is_encoder_decoder:
-        batch, so_far = (
-            Seq2SeqDecoding(model, distinct, sampling.device),
-            [[model.config.decoder_start_token_id]] * len(prompts),
-        )
+        batch, so_far = Seq2SeqDecoding(model, distinct, sampling.device), [[start_token(model)]] * len(prompts)
     else:  # Sharded ranks must make the same number of calls, and may not all have a common prefix.
         batch, so_far = CausalDecoding(model, distinct, sampling.device, not synced, prompt_images.of(firsts)), prompts
     logits = batch.logits
@@ -181,7 +179,7 @@ def _generate(
     config.update(use_cache=True, max_new_tokens=min(map(sampling.room, prompts)))
     if config.do_sample and config.top_k is None:  # It would be 50.
         config.top_k = 0
-    config.decoder_start_token_id = None if causal else model.config.decoder_start_token_id
+    config.decoder_start_token_id = None if causal else start_token(model)
     ids, mask = (x.to(sampling.device) for x in padded_with_mask(prompts, config.pad_token_id or 0, left=causal))
     devices: dict[str, Any] = (
         {"devices": []}

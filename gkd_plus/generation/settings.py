@@ -40,6 +40,7 @@ class Sampling:
     max_length: int | None = None  # Of a causal prompt and its completion together.
     custom: OwnSampler | None = None
     tokens_per_read: int | None = None  # How often to look for finished rows. Default: as suits the device.
+    own_options: tuple[tuple[str, object], ...] = ()  # An encoder-decoder's, which a cache of samples must match.
 
     @property
     def stop_ids(self) -> set[int]:

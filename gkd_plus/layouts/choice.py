@@ -11,6 +11,7 @@ from ..data.batching.collator import pad_id
 from ..generation.decoding import can_decode
 from ..models.fast.row_attention import suits_row_attention, use_row_attention
 from ..models.fast.varlen import try_one_call
+from ..models.loading.languages import start_token
 from ..models.longrope import choose_frequencies_by_row, longrope_threshold
 from ..models.tying import without_peft
 from ..types import Layout
@@ -31,9 +32,7 @@ def choose_layout(
     With `masked`, padding comes with an attention mask.
     """
     if model.config.is_encoder_decoder:
-        return Seq2SeqLayout(
-            plan.args.device, pad_id(plan.student.tokenizer), model.prepare_decoder_input_ids_from_labels
-        )
+        return Seq2SeqLayout(plan.args.device, pad_id(plan.student.tokenizer), start_token(model))
     if image_inputs is not None:
         return VisionLayout(padded_layout(plan, masked), image_inputs, without_peft(model))
     threshold, padded = longrope_threshold(model.config), padded_layout(plan, masked)

@@ -1,7 +1,5 @@
 """In-batch contrastive loss, and distillation over the same rows of similarities."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +16,7 @@ def false_negatives(questions: Tensor, targets: Tensor, candidates: Tensor, aske
     return right.scatter(1, targets[:, None], False)
 
 
-def similarities(questions: Tensor, candidates: Tensor, excluded: Tensor, scale: float, cosine: bool = True) -> Tensor:
+def similarities(questions: Tensor, candidates: Tensor, scale: float, cosine: bool = True) -> Tensor:
     with torch.autocast(questions.device.type, enabled=False):
         sides = [F.normalize(x.float(), dim=-1) if cosine else x.float() for x in (questions, candidates)]
-        return (sides[0] @ sides[1].T * scale).masked_fill(excluded, -math.inf)
+        return sides[0] @ sides[1].T * scale

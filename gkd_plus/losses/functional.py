@@ -39,7 +39,7 @@ def divergence_loss(
     Returns:
         A scalar in fp32 (fp64 for fp64 inputs), which is 0 when no token is supervised. The teacher gets no gradient.
     """
-    student, teacher, labels = _supervised(student_logits, teacher_logits, labels, mask, teacher_mask)
+    student, teacher, labels = supervised(student_logits, teacher_logits, labels, mask, teacher_mask)
     spec = Divergence(divergence, beta, skew_alpha, distill_temperature)
     return _mean(Projection(student), Projection(teacher), spec, distill_weight, labels, ce_weight, num_items_in_batch)
 
@@ -71,7 +71,7 @@ def fused_divergence_loss(
 
     Hidden states are `[..., width]` and weights `[vocab, width]`. Both sizes may differ between the two models.
     """
-    student, teacher, labels = _supervised(student_hidden, teacher_hidden, labels, mask, teacher_mask)
+    student, teacher, labels = supervised(student_hidden, teacher_hidden, labels, mask, teacher_mask)
     sides = (
         Projection(student, student_weight, student_bias, Squash(student_scale, student_softcap)),
         Projection(teacher, teacher_weight, teacher_bias, Squash(teacher_scale, teacher_softcap)),
@@ -80,7 +80,7 @@ def fused_divergence_loss(
     return _mean(*sides, spec, distill_weight, labels, ce_weight, num_items_in_batch)
 
 
-def _supervised(
+def supervised(
     student: Tensor, teacher: Tensor, labels: Tensor | None, mask: Tensor | None, teacher_mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Both sides and the labels, flattened to the supervised tokens."""

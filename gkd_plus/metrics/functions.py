@@ -18,7 +18,7 @@ from ..data.encode.episodes import OBSERVATION, TURNS
 from ..data.formats import FOLDER_COLUMN
 from ..data.messages import reasoning_of
 from ..types import Row
-from . import text
+from . import text, translation
 
 Function = Callable[..., Sequence[float | None]]
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "references")
@@ -174,6 +174,8 @@ def resolve_rewards(specs: Sequence[str] | None) -> list[Metric]:
 
 def _resolved(spec: str, option: str, role: str) -> Metric:
     if spec in BUILT_IN and not isinstance(spec, NamedFunction):
+        if spec in translation.NAMES:
+            translation.scorer(spec)
         return BuiltIn(spec)
     if ":" not in spec and not isinstance(spec, NamedFunction):
         close = difflib.get_close_matches(spec, BUILT_IN, n=1, cutoff=0.4)

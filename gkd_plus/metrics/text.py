@@ -1,15 +1,16 @@
-"""Measures of generated text. Those that compare it with a reference go from 0 to 1."""
+"""Measures of generated text. Those that compare it with a reference go from 0 to 1, but for BLEU and chrF."""
 
 import json
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unicodedata import normalize
 
 import regex
 
+from . import translation
 from .words import NUMBER, content_words, value_of, with_plain_numbers, words
 
 USUAL = ("exact_match", "rougeL", "rouge1", "rouge2")  # Every sample that has a reference gets them.
@@ -151,6 +152,7 @@ COMPARISONS: dict[str, Callable[[str, str], float]] = {
     "label_match": label_match,
     "token_f1": token_f1,
     **{name: _rouge(name) for name in ("rouge1", "rouge2", "rougeL")},
+    **{name: partial(translation.row_score, name) for name in translation.NAMES},
 }
 
 

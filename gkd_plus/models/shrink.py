@@ -1,6 +1,7 @@
 """Makes a student from chosen layers of a teacher."""
 
 import copy
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -10,9 +11,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..core._compat import new_model_like
 from ..core.formats import refuse_if_later
 from ..vision.tower import tower_names
+from .loading.kinds import refuse_speech
 
 LAYER_MAP = "gkd_plus_layer_map"  # In the student's config: {"format_version": 1, "layers": ..., "encoder_layers": ...}
 _DEPTH_FIELDS = {"encoder_layers": ("encoder_layers", "num_layers"), "layers": ("decoder_layers", "num_decoder_layers")}
+_PER_LAYER = re.compile("layer|window|heads|intermediate_size|experts|pattern")  # A config's lists with one entry each.
+_BY_NUMBER = re.compile("(mlp_only|cross_attention|moe)_layers|full_attn_idxs|attn_layer_indices")
+_PLACE = re.compile(r"_.*|training|(layer|block)_?(idx|id|num|number|index)|num_(hidden_)?layers")
 
 
 def depths(config: PreTrainedConfig) -> dict[str, int]:
@@ -47,6 +52,7 @@ def shrink_model(
 
     The choice is recorded in the student's config, where the hidden-state loss finds it.
     """
+    refuse_speech(teacher.config)
     if hasattr(teacher, "peft_config") or getattr(teacher, "is_quantized", False):
         raise ValueError("`shrink_model` needs plain weights. Merge the adapter, or load without quantization.")
     if encoder_layers is not None and not teacher.config.is_encoder_decoder:
@@ -56,9 +62,11 @@ def shrink_model(
     chosen = {stack: _choose(wanted[stack], size, stack) for stack, size in sizes.items()}
     for stack, (owner, name) in _depth_fields(config).items():
         setattr(owner, name, len(chosen[stack]))
-        for field in ("layer_types", "mlp_layer_types", "no_rope_layers"):
-            if len(per_layer := getattr(owner, field, None) or ()) == sizes[stack] and stack == "layers":
-                setattr(owner, field, [per_layer[i] for i in chosen[stack]])
+        for field, value in vars(owner).items() if stack == "layers" else ():
+            if isinstance(value, list | tuple) and _BY_NUMBER.fullmatch(field):
+                vars(owner)[field] = [place for place, layer in enumerate(chosen[stack]) if layer in value]
+            elif isinstance(value, list | tuple) and len(value) == sizes[stack] and _PER_LAYER.search(field):
+                vars(owner)[field] = [value[layer] for layer in chosen[stack]]
     if hasattr(config, "num_decoder_layers") and len(chosen["layers"]) > len(chosen["encoder_layers"]):
         warnings.warn(
             "transformers' own `generate` fails on a T5 whose decoder is deeper than its encoder.", stacklevel=2
@@ -74,8 +82,10 @@ def shrink_model(
         if isinstance(module, nn.ModuleList) and name.rpartition(".")[2] in ("layers", "layer", "block", "blocks", "h")
         if not name.startswith(tuple(tower_names(student)))  # A vision tower stays whole.
     }
+    _refuse_changed_layers(teacher, student, stacks)
     weights = teacher.state_dict()
-    student.load_state_dict({name: weights[_teacher_name(name, stacks)] for name in student.state_dict()})
+    # T5 has one relative position bias for a whole stack, which its first block keeps.
+    student.load_state_dict({x: weights.get(_teacher_name(x, stacks), weights.get(x)) for x in student.state_dict()})
     if getattr(teacher, "generation_config", None) is not None:
         student.generation_config = copy.deepcopy(teacher.generation_config)
     return student.to(teacher.device).train(teacher.training)
@@ -103,6 +113,22 @@ def _teacher_name(name: str, stacks: dict[str, list[int]]) -> str:
     if prefix is None:
         return name
     index, _, rest = name.removeprefix(prefix).partition(".")
-    # T5 has one relative position bias for a whole stack, kept in its first block.
-    shared = "relative_attention_bias" in rest and index == "0"
-    return f"{prefix}{0 if shared else stacks[prefix][int(index)]}.{rest}"
+    return f"{prefix}{stacks[prefix][int(index)]}.{rest}".rstrip(".")
+
+
+def _refuse_changed_layers(teacher: PreTrainedModel, student: PreTrainedModel, stacks: dict[str, list[int]]) -> None:
+    """In some architectures a layer's kind or settings follow from its number."""
+
+    def settings(module: nn.Module | None) -> dict[str, object]:
+        plain = {name: x for name, x in vars(module or nn.Identity()).items() if isinstance(x, int | float | str)}
+        return {name: x for name, x in plain.items() if not _PLACE.fullmatch(name) and "relative_attention" not in name}
+
+    theirs = dict(teacher.named_modules(remove_duplicate=False))
+    for name, module in student.named_modules():
+        source = theirs.get(_teacher_name(name, stacks))
+        is_same = type(source) is type(module) and settings(source) == settings(module)
+        if name.startswith(tuple(stacks)) and not is_same and not name.endswith("relative_attention_bias"):
+            raise ValueError(
+                f"In a {teacher.config.model_type} model a layer depends on its place, so {name} would not be the "
+                "teacher's. Choose layers that keep their numbers, such as 0,1,2."
+            )

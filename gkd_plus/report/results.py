@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..metrics import json_fields
+from ..metrics import json_fields, translation
 from ..metrics.direction import lower_is_better
 from ..metrics.labels import MACRO_F1, Confusion, confusion
 from .scores import Score, score_of
@@ -23,8 +23,17 @@ def is_of_a_group(logged: str) -> bool:
 
 
 def confusion_of(rows: Sequence[Stored]) -> Confusion | None:
-    answered = [row for row in rows if row["reference"]]
+    answered = [row for row in rows if row["reference"] and row.get("is_label", True)]
     return confusion([row["completion"] for row in answered], [row["reference"] for row in answered])
+
+
+def corpus_score_of(rows: Sequence[Stored], metric: str) -> Score | None:
+    """None for a metric that is a mean over rows."""
+    scored = [row for row in rows if metric in row["scores"] and row["reference"]]
+    if metric not in translation.NAMES or not scored:
+        return None
+    value, reach = translation.corpus_score(metric, *([row[x] for row in scored] for x in ("completion", "reference")))
+    return Score(value, max(0.0, value - reach), value + reach)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class Column:
         if not (values := self.values(metric)):
             return None
         score = score_of(values, self.values("length") if metric == "divergence" else None)  # Over tokens, as logged.
+        score = corpus_score_of(self.rows, metric) or score
         coverage = f"{len(values):,} of {len(self.rows):,} rows" if len(values) < len(self.rows) else ""
         return replace(score, coverage=coverage)
 

@@ -81,6 +81,7 @@ def _costs(run: Run) -> str:
         costs = run.costs.get(role, {})
         size, speed = costs.get("parameters"), costs.get("tokens_a_second")
         facts = [size and f"has {_count(size)} parameters", speed and f"wrote {speed:,.0f} tokens a second here"]
+        facts += [f"read {costs['rows_a_second']:,.0f} rows a second here"] if "rows_a_second" in costs else []
         said += [f"The {role} {' and '.join(filter(None, facts))}."] if any(facts) else []
     return " ".join(said)
 

@@ -9,14 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from peft import PeftModel
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import HubStrategy
 from transformers.utils.hub import PushInProgress, hf_api
 
+from ..core import data_rules
 from ..core._compat import shadowed
+from ..core.distributed import together
 from ..output.folder import RunFolder, files_in
 from ..report.card import CARD, card_text, may_write_card, write_cards
-from ..report.results import Run
+from ..report.results import Run, read_run
+from ..report.stored import write_models
 from ..rollouts import reused
 from .checkpoints import SafeCheckpoints
 
@@ -51,6 +55,10 @@ class Publishing(SafeCheckpoints):
         folder = Path(output_dir or self.args.output_dir)
         with shadowed(self.args, "push_to_hub", False):
             self._save_student(folder, _internal_call)
+        with together():
+            if self.args.should_save and not _internal_call and (self._owns_folder or self._is_run_folder(folder)):
+                with self.run_folder.writing() as place:
+                    write_models(place, self._described() | {"settings": self._all_settings()})
         if self.args.push_to_hub and not _internal_call:
             with shadowed(self, "_is_saved", self._is_run_folder(folder)):
                 self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -107,9 +115,20 @@ class Publishing(SafeCheckpoints):
         export, state = self._export or Export(getattr(self.model, "name_or_path", "")), self.state
         is_best = self.args.load_best_model_at_end and state.best_model_checkpoint and not self.is_in_train
         step = state.best_global_step if is_best else state.global_step
-        return {"student": export.student, "teacher": export.teacher, "saved_step": step, "metrics": export.metrics}
+        described = {"student": export.student, "teacher": export.teacher, "saved_step": step}
+        return described | {"metrics": export.metrics, data_rules.KEY: self.args.data_rules}
+
+    def _all_settings(self) -> dict[str, str]:
+        """For a comparison of runs. A checkpoint's record adds the checksums of the data and of hidden prompts."""
+        model = self.accelerator.unwrap_model(self.model)
+        adapter = model.active_peft_config.to_dict() if isinstance(model, PeftModel) else {}
+        options = self.args.to_dict() | {f"adapter.{name}": value for name, value in adapter.items()}
+        texts = {f"`{name}`": str(sorted(x) if isinstance(x, set) else x) for name, x in options.items()}
+        return texts | (self._run_settings if self._owns_folder else {})
 
     def _results(self) -> Run:
+        if self._owns_folder:  # Otherwise what is in it is another run's.
+            return read_run(self.run_folder.path, self.state.log_history, models=self._described())
         return Run(self.run_folder.path.resolve().name, self.state.log_history, self._described(), [])
 
     def create_model_card(self, **fields: Any) -> None:

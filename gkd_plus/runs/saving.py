@@ -2,18 +2,14 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from torch.distributed.fsdp import StateDictType
 
-from ..core import data_rules
 from ..core._compat import saving_on_any_rank, shadowed
 from ..core.distributed import is_sharded, note, reshard, together
 from ..models.replica import replica
 from ..models.tying import merged
-from ..report.results import Run, read_run
-from ..report.stored import write_models
 from .disk import naming_a_full_disk
 from .machines import whole_state
 from .publishing import Publishing
@@ -21,14 +17,6 @@ from .publishing import Publishing
 
 class StudentSaving(Publishing):
     """What is saved loads with plain transformers or PEFT, however the student was sharded."""
-
-    def _described(self) -> dict[str, Any]:
-        return super()._described() | {data_rules.KEY: self.args.data_rules}
-
-    def _results(self) -> Run:
-        if not self._owns_folder:  # What is in it is then another run's.
-            return super()._results()
-        return read_run(self.run_folder.path, self.state.log_history, models=self._described())
 
     def _save_beside_weights(self, place: Path) -> None:
         if isinstance(model := self.accelerator.unwrap_model(self.model), PeftModel):
@@ -50,18 +38,6 @@ class StudentSaving(Publishing):
                     super()._save_student(folder, _internal_call)
             if not _internal_call and isinstance(model, PeftModel) and self._wants_merged(model, folder):
                 self._save_merged(model, folder)
-        with together():
-            if write and not _internal_call and (self._owns_folder or self._is_run_folder(folder)):
-                with self.run_folder.writing() as place:
-                    write_models(place, self._described() | {"settings": self._all_settings()})
-
-    def _all_settings(self) -> dict[str, str]:
-        """For a comparison of runs. A checkpoint's record adds the checksums of the data and of hidden prompts."""
-        model = self.accelerator.unwrap_model(self.model)
-        adapter = model.active_peft_config.to_dict() if isinstance(model, PeftModel) else {}
-        options = self.args.to_dict() | {f"adapter.{name}": value for name, value in adapter.items()}
-        texts = {f"`{name}`": str(sorted(x) if isinstance(x, set) else x) for name, x in options.items()}
-        return texts | (self._run_settings if self._owns_folder else {})
 
     def _wants_merged(self, model: PeftModel, folder: Path) -> bool:
         if self.args.save_merged_model is not None:

@@ -17,7 +17,7 @@ from ..config.options import (
     TokenOptions,
 )
 from ..config.safe_config import SafeConfig
-from ..config.sampling_options import GenerationOptions, with_trainers_own
+from ..config.sampling_options import GenerationOptions, refusals_of_settings, with_trainers_own
 from ..config.teacher_entries import ModelSource, TeacherSource, read_entries
 from ..core._compat import BareDistillationTrainer, shadowed
 from ..core.distributed import gathered
@@ -28,8 +28,6 @@ from ..wiring.parts import Schedule
 from ..wiring.planning import make_plan
 from .bridge.training import Bridge
 from .student import adapter_config, load_student, refuse_for_vllm
-
-_RESHAPES_A_BATCH = ("num_return_sequences", "return_dict_in_generate")
 
 
 @dataclass
@@ -65,10 +63,7 @@ class DistillationConfig(GenerationOptions, TokenOptions, SafeConfig, trl.Distil
         length = own.get("max_tokens" if self.use_vllm else "max_new_tokens", self.max_completion_length)
         self.max_new_tokens, self.distill_temperature = length or UNBOUNDED, self.temperature or 1.0
         refusals = {
-            "`generation_kwargs` must be a mapping.": isinstance(self.generation_kwargs, str),
-            "`generation_kwargs` cannot ask for several samples or other outputs. Use `num_generations`.": any(
-                name in own for name in (*_RESHAPES_A_BATCH, "n")
-            ),
+            **refusals_of_settings(self.generation_kwargs),
             "`remove_unused_columns` is not supported, and no column that the model does not need reaches it. Leave it "
             "out.": self.remove_unused_columns,
             "vLLM has its own cache. Leave out `cache_implementation`.": self.use_vllm and self.cache_implementation,

@@ -1,205 +1,177 @@
 """Contrastive training and distillation of embedding models, on sentence-transformers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftConfig
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.data import BatchSampler
 from transformers import PreTrainedTokenizerBase, set_seed
 
-try:
-    from sentence_transformers import (
-        SentenceTransformer,
-        SentenceTransformerTrainer,
-        SentenceTransformerTrainingArguments,
-    )
-    from sentence_transformers.sentence_transformer import evaluation, modules
-except ModuleNotFoundError as error:
-    raise ImportError("Embedding models need sentence-transformers. Install gkd-plus's `embedding` extra.") from error
+from ..encoders.embedders import (
+    Embedder,
+    Reranker,
+    Source,
+    load_embedder,
+    load_ranker,
+)  # It says if the library is missing.
+
+# isort: split
+from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+from sentence_transformers.sentence_transformer import evaluation
 
 from ..config.declaring import option
-from ..config.options import (
-    DivergenceOptions,
-    TeacherNameOptions,
-    checked_columns,
-)
+from ..config.options import DivergenceOptions, EncoderOptions, TeacherNameOptions, checked_columns
+from ..config.plain_teachers import name_of, only_teacher
 from ..config.safe_config import SafeConfig
-from ..config.teacher_entries import read_entries
-from ..core.distributed import note, together, world_size
+from ..core.distributed import note, together
 from ..core.launch import refuse_data_parallel, student_is_sharded
-from ..data.pairs import PAIR_COLUMNS, note_long_texts, prepare_pairs
+from ..data.formats import JSON_COLUMN
+from ..data.pairs import PAIR_COLUMNS, prepare_pairs
 from ..data.prepare import Rows, named_splits
-from ..models.loading.overwriting import refuse_to_overwrite_base, refuse_to_overwrite_teacher
-from ..models.loading.weights import loading_kwargs
+from ..data.texts import Cells, head, note_long_texts
+from ..encoders.pair_batches import PairCollator, as_columns, check_rows, give_prompts
+from ..models.loading.overwriting import refuse_to_overwrite_base
 from ..runs.publishing import Export, Publishing
 from ..runs.record import loaded_teacher_settings
 from ..runs.stopping import Stopping
-from ..terms.contrastive import DistilledContrastiveLoss
-from ..wiring.unused_options import OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
+from ..terms.contrastive import EmbeddingLoss
+from ..wiring.unused_options import FOR_EMBEDDINGS, OF_A_CONFIG, WITHOUT_A_TEACHER, unused_options
+
+_FOR_THE_WIDTH = 2048  # Sentences, from which the map between two widths is found.
 
 
 @dataclass
-class EmbeddingConfig(TeacherNameOptions, DivergenceOptions, SafeConfig, SentenceTransformerTrainingArguments):
+class EmbeddingConfig(
+    EncoderOptions, TeacherNameOptions, DivergenceOptions, SafeConfig, SentenceTransformerTrainingArguments
+):
     """sentence-transformers' training arguments, plus the options in `docs/options.md`."""
 
     ce_weight: float = option(1.0, "Weight of the contrastive cross-entropy.", 0)
     pooling: str | None = option(
         None, "`mean` or `cls`. Default: the model's own, or `mean` for a plain encoder.", choices=(None, "mean", "cls")
     )
-    normalize: bool = option(True, "Unit-length embeddings and cosine similarity. False uses the dot product.")
+    normalize: bool | None = option(
+        None,
+        "Unit-length embeddings and cosine similarity. False uses the dot product. Default: as the model has it, and "
+        "true for a plain encoder.",
+    )
     similarity_scale: float = option(20.0, "Multiplies both models' similarities before the softmax.", 1e-6)
-    max_length: int | None = option(None, "The most tokens in a text. Default: each model's own limit.")
-    dataset_columns: dict[str, str] | str | None = option(
-        None, "Your columns for `question`, `answer` and `negatives`.", on_resume="ignore"
+    reranked_negatives: int = option(
+        3, "Beside a question's own texts, a cross-encoder scores so many of the batch that the student likes best.", 1
     )
-    model_init_kwargs: dict[str, Any] | str | None = option(
-        None, "Passed to the student's `from_pretrained`.", on_resume="ignore"
-    )
-    trust_remote_code: bool = option(False, "Allow models that bring their own code.", on_resume="ignore")
 
     def _check(self) -> None:
         checked_columns(self.dataset_columns, PAIR_COLUMNS)
 
 
-def _load(
-    model: str | Path | SentenceTransformer, kwargs: dict[str, Any] | str | None, args: EmbeddingConfig
-) -> SentenceTransformer:
-    if isinstance(model, str | Path):
-        kwargs = loading_kwargs(kwargs, args.trust_remote_code)
-        options = {key: kwargs.pop(key) for key in ("revision", "trust_remote_code", "token") if key in kwargs}
-        model = SentenceTransformer(str(model), device=str(args.device), model_kwargs=kwargs, **options)
-    if not isinstance(model, SentenceTransformer):
-        raise ValueError(f"Expected a name, a path or a SentenceTransformer, not a {type(model).__name__}.")
-    if args.max_length is not None:
-        model.max_seq_length = min(args.max_length, model.max_seq_length or args.max_length)
-    return model.to(args.device)
+def _parts(rows: Rows) -> list[Rows]:
+    return [] if rows is None else list(rows.values()) if isinstance(rows, dict) else [rows]
 
 
-def _only_teacher(args: EmbeddingConfig, given: str | Path | SentenceTransformer | None) -> tuple[Any, Any]:
-    """And what it is loaded with."""
-    if not args.teachers:
-        return args.teacher_model_name_or_path if given is None else given, args.teacher_model_init_kwargs
-    entry, *others = read_entries(args, given)
-    if others or set(args.teachers[0]) - {"model", "init_kwargs"}:
-        raise ValueError("EmbeddingTrainer takes one of `teachers`, with only a `model` and its `init_kwargs`.")
-    return entry.model, entry.init_kwargs
-
-
-def _name_of(model: SentenceTransformer | None) -> str:
-    return getattr(getattr(getattr(model, "transformers_model", None), "config", None), "name_or_path", "")
-
-
-def _shape_student(model: SentenceTransformer, args: EmbeddingConfig) -> None:
-    for index, module in reversed(list(enumerate(model))):
-        if isinstance(module, modules.Pooling) and args.pooling is not None:
-            model[index] = modules.Pooling(module.embedding_dimension, args.pooling)
-        if isinstance(module, modules.Normalize) and not args.normalize:
-            del model[index]
-    if args.normalize and not isinstance(model[-1], modules.Normalize):
-        model.append(modules.Normalize())
-    model.similarity_fn_name = "cosine" if args.normalize else "dot"
-
-
-def retrieval_evaluator(pairs: Rows, batch_size: int) -> evaluation.InformationRetrievalEvaluator:
+def retrieval_evaluator(pairs: Rows, batch_size: int) -> evaluation.InformationRetrievalEvaluator | None:
     """Ranks all the distinct answers and negatives for each distinct question."""
     corpus: dict[str, str] = {}
     relevant: dict[str, set[str]] = {}
-    for row in pairs:
+    for row in (row for part in _parts(pairs) for row in part if "question" in row and len(row.get("scores", ())) != 1):
         corpus |= {text: text for text in (row["answer"], *row["negatives"])}
         relevant.setdefault(row["question"], set()).add(row["answer"])
     options = {"batch_size": batch_size, "precision_recall_at_k": [1, 5, 10], "accuracy_at_k": [1], "write_csv": False}
-    return evaluation.InformationRetrievalEvaluator({text: text for text in relevant}, corpus, relevant, **options)
-
-
-@dataclass
-class _PairCollator:
-    preprocess: Callable[[list[str]], Mapping[str, Tensor]]
-    valid_label_columns = ()
-
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        texts = [row["question"] for row in rows], [row["answer"] for row in rows]
-        texts[1].extend(text for row in rows for text in row["negatives"])
-        features = [dict(self.preprocess(part)) for part in texts]
-        return {"features": features, "texts": list(texts), "return_loss": True}
+    questions = {text: text for text in relevant}
+    return evaluation.InformationRetrievalEvaluator(questions, corpus, relevant, **options) if questions else None
 
 
 class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
-    """Trains on question/answer pairs with optional hard negatives, and optionally follows a teacher's similarities.
+    """Trains on plain sentences, or on questions with answers and any negatives or scores.
 
-    `model` and `teacher_model` are names or paths of plain encoders or sentence-transformers models, or loaded
-    `SentenceTransformer`s. The teacher may have any tokenizer and width.
+    `model` is the name or path of a plain encoder or a sentence-transformers model, or a loaded one. `teacher_model`
+    may also be a cross-encoder, and may have any tokenizer and width. A `loss` of sentence-transformers' kind replaces
+    ours, and any teacher then gives its labels.
     """
 
     def __init__(
         self,
-        model: str | Path | SentenceTransformer,
+        model: Source,
         args: EmbeddingConfig | None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | None = None,
         *,
-        teacher_model: str | Path | SentenceTransformer | None = None,
+        teacher_model: Source | None = None,
         peft_config: PeftConfig | None = None,
         evaluator: Callable | None = None,
+        loss: nn.Module | Callable[..., nn.Module] | None = None,
         **kwargs: Any,
     ) -> None:
         args = EmbeddingConfig.of(args)
         refuse_data_parallel(args)
-        teacher, teachers_kwargs = _only_teacher(args, teacher_model)
-        for message in unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER * (teacher is None)):
-            note(message)
-        if student_is_sharded(args) or args.prompts:
-            raise ValueError(
-                "EmbeddingTrainer supports neither a sharded student nor `prompts`. Use DDP, and put prompts in "
-                "`dataset_columns` templates."
-            )
-        if not args.ce_weight and (teacher is None or not args.distill_weight):
-            raise ValueError(
-                "There is nothing to optimise. Raise `ce_weight`, or give a teacher and a `distill_weight`."
-            )
-        names = [str(each) if isinstance(each, str | Path) else _name_of(each) for each in (model, teacher)]
-        refuse_to_overwrite_teacher(args.output_dir, names[1])
-        columns = checked_columns(args.dataset_columns, PAIR_COLUMNS)
-        train_dataset = prepare_pairs(train_dataset, "train", columns)
-        eval_dataset = prepare_pairs(eval_dataset, "eval", columns)
-        step_rows = args.per_device_train_batch_size * world_size()
-        if args.dataloader_drop_last and hasattr(train_dataset, "__len__") and len(train_dataset) < step_rows:
-            raise ValueError(f"{len(train_dataset)} rows do not fill one batch of {step_rows}. Lower the batch size.")
+        if student_is_sharded(args):
+            raise ValueError("EmbeddingTrainer does not support a sharded student. Launch it with DDP.")
+        entry = only_teacher(args, teacher_model)
+        names = [name_of(model), name_of(entry.model) if entry else ""]
         args.accelerator_config.dispatch_batches = False  # Batches hold text, which cannot be dispatched.
         set_seed(args.seed)
         with together():
-            model = _load(model, args.model_init_kwargs, args)
-            self.teacher_model = None if teacher is None else _load(teacher, teachers_kwargs, args).eval()
-        _shape_student(model, args)
-        if model.max_seq_length and isinstance(model.tokenizer, PreTrainedTokenizerBase):
-            for split, pairs in named_splits(train_dataset, eval_dataset):
-                note_long_texts(pairs, split, model.tokenizer, model.max_seq_length)
+            student = load_embedder(model, args)
+            self.teacher = load_ranker(entry, args) if entry else None
+        self.teacher_model = self.teacher.model if self.teacher else None
         if peft_config is not None:
             refuse_to_overwrite_base(args.output_dir, names[0])
-            model.add_adapter(peft_config)
-        if evaluator is None and eval_dataset is not None:
-            evaluator = retrieval_evaluator(eval_dataset, args.per_device_eval_batch_size)
-        loss, collator = DistilledContrastiveLoss(model, args, self.teacher_model), _PairCollator(model.preprocess)
-        super().__init__(model, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
+            student.add_adapter(peft_config)
+        parts, collator = _parts(train_dataset) + _parts(eval_dataset), None
+        is_from_a_file = any(JSON_COLUMN in (getattr(part, "column_names", None) or ()) for part in parts)
+        if loss is None or entry or args.dataset_columns or is_from_a_file:  # Otherwise the library reads the rows.
+            columns = checked_columns(args.dataset_columns, PAIR_COLUMNS)
+            train_dataset = prepare_pairs(train_dataset, "train", columns, reads_scores=entry is None)
+            eval_dataset = prepare_pairs(eval_dataset, "eval", columns, reads_scores=entry is None)
+            collator = self._ready_for(student, args, train_dataset, eval_dataset, loss is not None)
+            own = loss if loss is None or isinstance(loss, nn.Module) else loss(student)
+            loss = EmbeddingLoss(student, args, self.teacher, own)
+            evaluator = evaluator or retrieval_evaluator(eval_dataset, args.per_device_eval_batch_size)
+        super().__init__(student, args, train_dataset, eval_dataset, loss, evaluator, collator, **kwargs)
         self.loss_is_scaled_for_ga = False
         self._read_from, self._export = names, Export(names[0], names[1] or None)
+
+    def _ready_for(
+        self, student: Any, args: EmbeddingConfig, train: Rows, held_out: Rows, has_own_loss: bool
+    ) -> PairCollator:
+        if args.router_mapping:
+            raise ValueError("Questions take the route `query`, and answers `document`. Leave out `router_mapping`.")
+        give_prompts(student, args.prompts)
+        tables = [head(part) for part in _parts(train)]
+        for part in _parts(train):
+            check_rows(part, args, self.teacher, has_own_loss)
+        scores = [abs(x) for table in tables if "scores" in table.features for each in table["scores"] for x in each]
+        has_pairs = any({"text", "scores"}.isdisjoint(table.features) for table in tables)
+        facts = {"reranks": isinstance(self.teacher, Reranker), "is_contrastive": has_pairs and not has_own_loss}
+        notes = unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER * (not self.teacher and not scores))
+        for message in notes + unused_options(args, FOR_EMBEDDINGS if tables else [], facts):
+            note(message)
+        sentences = [table["text"][:_FOR_THE_WIDTH] for table in tables if "text" in table.features]
+        if sentences and isinstance(self.teacher, Embedder) and not has_own_loss:
+            self.teacher.fit_width(Embedder(student, 1.0), sentences[0])
+        tokenizer = student.tokenizer
+
+        def longest(row: Cells) -> int:
+            texts = list(as_columns(row, len(row.get("negatives", ()))).values())
+            return max(map(len, tokenizer(texts, verbose=False)["input_ids"]))
+
+        for split, rows in named_splits(train, held_out) if isinstance(tokenizer, PreTrainedTokenizerBase) else ():
+            for part in _parts(rows):
+                note_long_texts(part, split, longest, student.max_seq_length, "the student")
+        are_similarities = scores and max(scores) <= 1 and not has_own_loss  # Others are taken for logits.
+        return PairCollator(student, args.similarity_scale if are_similarities else 1.0)
+
+    def get_batch_sampler(self, dataset: Rows, *args: Any, **kwargs: Any) -> BatchSampler | None:
+        """The sampler that avoids duplicates compares whole cells, so it gets one for each text."""
+        if isinstance(self.data_collator, PairCollator) and "no_duplicates" in str(self.args.batch_sampler).lower():
+            most = max(map(len, dataset["negatives"])) if "negatives" in dataset.features else 0
+            options = {"with_indices": True, "remove_columns": dataset.column_names}
+            dataset = dataset.map(lambda row, index: as_columns(row, most, filler=f"\0{index}"), **options)
+        return super().get_batch_sampler(dataset, *args, **kwargs)  # type: ignore[no-any-return]
 
     def add_model_card_callback(self, default_args_dict: dict[str, Any]) -> None:
         """It would collect training rows for the model's card."""
 
     def _teacher_settings(self) -> dict[str, str]:
         return loaded_teacher_settings(self.teacher_model)
-
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, dict]:
-        terms = self.loss([model(dict(part))["sentence_embedding"] for part in inputs["features"]], inputs["texts"])
-        self.track_loss_components(terms)
-        loss = torch.stack(list(terms.values())).sum()
-        return (loss, {}) if return_outputs else loss

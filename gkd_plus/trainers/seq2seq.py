@@ -11,12 +11,12 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, Seq2SeqTrainer
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 
-from ..config.declaring import option
+from ..config.declaring import option, refuse_first
 from ..config.options import (
     TokenOptions,
 )
 from ..config.safe_config import UNSET, SafeConfig
-from ..config.sampling_options import GenerationOptions
+from ..config.sampling_options import GenerationOptions, refusals_of_settings
 from ..config.teacher_entries import ModelSource, TeacherSource, read_entries
 from ..core._compat import shadowed
 from ..core.distributed import is_sharded, reshard
@@ -24,7 +24,9 @@ from ..data.batching.batches import Tensors
 from ..data.batching.padding import pad
 from ..data.prepare import Rows
 from ..generation.decoding import cache_for_generate
+from ..layouts.seq2seq import decoder_inputs
 from ..losses.functional import IGNORE
+from ..models.loading.languages import start_token
 from ..wiring.planning import make_plan
 from .bridge.training import Bridge
 from .student import adapter_config, load_student
@@ -40,12 +42,25 @@ class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, SafeConfig, Seq2SeqTrain
 
     max_prompt_length: int | None = option(UNSET, "Cut a source to so many tokens. Default: nothing is cut.")
     max_target_length: int | None = option(UNSET, "Cut a target of the data set likewise.", 1)
+    source_language: str | None = option(None, "For a translation model: its code for the sources, such as `eng_Latn`.")
+    target_language: str | None = option(None, "And for the targets.", on_resume="refuse")
+    generation_kwargs: dict[str, Any] | str | None = option(
+        None, "Further settings for every sample, such as `num_beams`. Beams search, unless `do_sample` is among them."
+    )
     encoder_hidden_layer_map: dict[str, int] | str | None = option(None, "`hidden_layer_map` for the encoder.")
     model_init_kwargs: dict[str, Any] | str | None = option(
         None, "Passed to the student's `from_pretrained`.", on_resume="ignore"
     )
     trust_remote_code: bool = option(False, "Allow models that bring their own code.", on_resume="ignore")
     dataset_num_proc: int | None = option(None, "Processes for tokenizing.", on_resume="ignore")
+
+    def _check(self) -> None:
+        refuse_first(refusals_of_settings(self.generation_kwargs))
+
+    def own_generation_settings(self) -> dict[str, Any]:
+        own = self.generation_kwargs if isinstance(self.generation_kwargs, dict) else {}
+        searches = own.get("num_beams", 1) > 1 and not own.get("do_sample")
+        return ({"do_sample": False, "temperature": None, "top_k": None, "top_p": None} if searches else {}) | own
 
 
 class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
@@ -84,7 +99,9 @@ class Seq2SeqGKDTrainer(Bridge, Seq2SeqTrainer):
         self._connect(plan)
 
     def _plain_outputs(self, model: nn.Module, inputs: Tensors) -> ModelOutput:
-        shifted = self.model.prepare_decoder_input_ids_from_labels(labels=self._labels(inputs))
+        shifted = decoder_inputs(
+            self._labels(inputs), start_token(self.model), self.distillation_parts.plan.batches.pad_id
+        )
         source = {key: inputs[key] for key in ("input_ids", "attention_mask") if key in inputs}
         return model(**self._prepare_inputs(source), decoder_input_ids=shifted, use_cache=False)
 

@@ -124,6 +124,8 @@ def ready_student(plan: Plan, student: PreTrainedModel) -> None:
     """For a student that has its adapter, if it gets one."""
     if plan.generation is not None and plan.generation.disable_dropout:
         turn_dropout_off(student)
+    if hasattr(plan.student.tokenizer, "tgt_lang"):
+        student.generation_config.forced_bos_token_id = plan.student.generation_config.forced_bos_token_id
     own, stop_ids = student.generation_config.eos_token_id, plan.compatibility.stop_ids
     if [own] != stop_ids:  # A single id stays a number.
         student.generation_config.eos_token_id = stop_ids or None

@@ -16,6 +16,7 @@ from ..generation.toolbox import learn_to_parse, template_for_tools, toolbox_of
 from ..metrics.functions import resolve_metrics, resolve_rewards
 from ..models.loading.compatibility import check_all, describe
 from ..models.loading.identity import are_one_model
+from ..models.loading.languages import apply_languages
 from ..models.loading.templates import apply_tokenizer_options
 from ..models.loading.weights import loading_kwargs
 from ..rollouts.custom import CustomRollout
@@ -87,9 +88,12 @@ def _plan_student(
         raise ValueError(f"The student is a {student.config.model_type} model. Train it with {other}.")
     if student.takes_images and not seq2seq and any_images(data, args.dataset_columns):
         ready_student_for_images(args, student, given, kwargs)
-    processing_class = student.image_inputs.processor if student.image_inputs else given or student.tokenizer
-    if not seq2seq:
+    if seq2seq:
+        apply_languages(student, args.source_language, args.target_language)
+    else:
         apply_tokenizer_options(student, args)
+    own = given if isinstance(given, ProcessorMixin) else student.tokenizer
+    processing_class = student.image_inputs.processor if student.image_inputs else own
     plan = Plan(
         args, student, kwargs, isinstance(model, str), processing_class, [], TeacherSpec(), check_all(student, [])
     )

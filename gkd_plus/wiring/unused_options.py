@@ -39,7 +39,7 @@ def _teacher_takes_images(plan: Plan) -> bool:
     return any(each.other_model and each.other_model.image_inputs for each in plan.sources)
 
 
-_HIDDEN = "hidden_loss hidden_normalize hidden_layer_map encoder_hidden_layer_map"
+_HIDDEN = "hidden_loss hidden_normalize hidden_layer_map hidden_layer_weights encoder_hidden_layer_map"
 _REWARDS = "reward_weights reward_threshold policy_weight scale_rewards epsilon epsilon_high"
 _IMAGES = "processor_kwargs max_image_pixels fetch_image_urls lora_vision_tower"
 _PREDICTING = "generation_max_length generation_num_beams generation_config"
@@ -50,14 +50,15 @@ _SAMPLING = """top_p top_k min_p repetition_penalty max_new_tokens max_completio
     generation_kwargs cache_implementation fixed_shape_decoding ds3_gather_for_generation"""
 _TEACHERS_ROWS = """teacher_system_prompt use_privileged_context privileged_context_column teacher_prompt_template
     align_tokenizers teacher_max_length"""
-_TEACHER = """divergence beta distill_temperature distill_weight hidden_weight lmbda cold_start distillation_mode
-    teacher_model_init_kwargs teacher_model_revision teacher_sharding teacher_offload teacher_tokens_at_once"""
+_TEACHER = """divergence beta distill_temperature distill_weight hidden_weight logits_loss lmbda cold_start
+    distillation_mode teacher_model_init_kwargs teacher_model_revision teacher_sharding teacher_offload
+    teacher_tokens_at_once"""
 
 OF_A_CONFIG = [  # For every trainer.
     Need("beta", "`divergence: jsd`", lambda args: args.divergence == "jsd"),
     Need("skew_alpha", "a skew KL", lambda args: args.divergence.startswith("skew_")),
     Need(_HIDDEN, "a `hidden_weight`", lambda args: args.hidden_weight),
-    Need("attention_layer_map", "an `attention_weight`", lambda args: args.attention_weight),
+    Need("attention_layer_map attention_layer_weights", "an `attention_weight`", lambda args: args.attention_weight),
     Need("save_every_epochs", "`saves_per_epoch`", lambda args: args.saves_per_epoch),
     Need("eval_temperature", "`eval_generate` or `eval_metrics`", lambda args: args.eval_generate),
     Need("vllm_mode vllm_model_impl vllm_structured_outputs_regex", "`use_vllm`", lambda args: args.use_vllm),
@@ -100,6 +101,11 @@ OF_A_PLAN = [  # For a trainer that has a step.
     Need("dataloader_in_order average_tokens_across_devices", "a trainer whose result depends on its ranks"),
 ]
 WITHOUT_A_TEACHER = [Demand(_TEACHERS_ROWS, "a teacher"), Need(_TEACHER, "a teacher")]
+WITH_MSE = [Need("divergence beta skew_alpha distill_temperature", "a `logits_loss` other than `mse`")]
+FOR_EMBEDDINGS = [
+    Need("reranked_negatives", "a cross-encoder as the teacher", lambda run: run["reranks"]),
+    Need("ce_weight divergence beta skew_alpha", "our contrastive loss", lambda run: run["is_contrastive"]),
+]
 WITHOUT_A_STEP = [  # For `SFTTrainer` where TRL's own step trains.
     Demand(f"terms rollout micro_batch_tokens {_IMAGES}", "a teacher, or a file of rows with images"),
     Demand(f"{_AVERAGE} teacher_server_timeout loss_top_k loss_add_tail teacher_processor_kwargs", "a teacher"),

@@ -37,6 +37,7 @@ class Data:
     labels: list[str]  # Empty unless the answers are a closed set.
     group_by: str | None
     summary: Summary
+    translates: bool = False
 
     @property
     def all_answered(self) -> bool:
@@ -45,6 +46,8 @@ class Data:
     @property
     def metrics(self) -> tuple[list[str], str]:
         """And what they measure."""
+        if self.translates:
+            return ["chrf", "bleu"], "From sacrebleu."
         if self.labels:
             return ["label_match"], "Whether the label is right. Macro F1 comes with it."
         if _mostly_numbers(self.answers):
@@ -99,6 +102,7 @@ def look_at(plan: Plan, source: str, instruction: str | None, system_prompt: str
         labels=labels,
         group_by=group_column(cells, columns, bool(labels)),
         summary=summary,
+        translates=any(hasattr(plan.student.tokenizer, name) for name in ("tgt_lang", "target_lang")),
     )
 
 

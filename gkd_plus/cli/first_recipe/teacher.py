@@ -19,7 +19,10 @@ from ...types import Row
 from ...wiring.parts import loaded_with
 from .data import Data
 
-_LEAST = {"token_f1": 0.15}  # A good free answer shares few words with another. Any other score must pass a half.
+_LEAST = {
+    "token_f1": 0.15,
+    "chrf": 20,
+}  # A good free answer shares few words with another. Any other score must pass a half.
 
 
 @dataclass(frozen=True)

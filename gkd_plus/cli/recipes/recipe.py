@@ -20,6 +20,9 @@ from ...evaluation.bounds import Bounds, check_bounds, read_bounds
 from ...evaluation.checks import check_best_metric, check_own_metrics, sample_names
 from ...metrics.functions import resolve_metrics
 from ...models.loading.adapters import CONFIG as ADAPTER
+from ...models.loading.compatibility import describe
+from ...models.loading.hub import find_file
+from ...models.loading.kinds import embedder_type, job_for
 from ...report.stored import FORGETTING
 from ...runs.integrity import checkpoint_to_resume
 from ...runs.record import rules_of_checkpoint
@@ -46,6 +49,12 @@ JOBS = {
     "sft": ("SFT", "CAUSAL_LM"),
     "seq2seq": ("Seq2SeqGKD", "SEQ_2_SEQ_LM"),
     "embedding": ("Embedding", "FEATURE_EXTRACTION"),
+    "classifier": ("Classifier", "SEQ_CLS"),
+}
+# What the jobs for encoders may measure, with no `eval_metrics`.
+_OF_ENCODERS = {
+    "embedding": ["mrr@10", "recall@1", "recall@5", "agreement"],
+    "classifier": ["accuracy", "macro_f1", "label_f1", "concordance", "tag_f1", "token_f1", "agreement"],
 }
 PREDICTION_METRICS = ("rouge1", "rouge2", "rougeL", "exact_match")  # With `predict_with_generate`.
 
@@ -70,6 +79,10 @@ class Recipe:
         return self.first_student or self.model.model_name_or_path
 
     @property
+    def is_of_an_encoder(self) -> bool:
+        return self.job in _OF_ENCODERS
+
+    @property
     def metrics(self) -> list[str]:
         return getattr(self.samples or self.args, "eval_metrics", None) or []
 
@@ -90,7 +103,9 @@ class Recipe:
             "eval_datasets": script.eval_datasets,
             "forgetting_check": is_given(script.forgetting_check),
         }
-        for name in (name for name, value in for_scores.items() if value and not self.metrics):
+        if self.is_of_an_encoder and for_scores["forgetting_check"]:
+            raise ValueError("`forgetting_check` is for language models. Leave it out.")
+        for name in (name for name, x in for_scores.items() if x and not (self.metrics or self.is_of_an_encoder)):
             raise ValueError(f"`{name}` has no effect without `eval_metrics`. Add those, or leave it out.")
         self._follow_stored_rules(scored_run)
         self.rows = open_rows(self, scored_run)
@@ -103,6 +118,9 @@ class Recipe:
         return self.rows.train, self.rows.watched
 
     def _measured_names(self) -> list[str]:
+        if self.is_of_an_encoder:
+            titles = ["", *(f"{title}." for title in self.rows.further)] * (self.rows.verdict is not None)
+            return [title + name for title in titles for name in _OF_ENCODERS[self.job]]
         metrics, columns = resolve_metrics(self.metrics), self.args.dataset_columns
         names = sample_names(metrics, self.rows.verdict, self.group_by, columns)
         for title, rows in self.rows.further.items():
@@ -148,7 +166,16 @@ class Recipe:
             )
             peft_config = None
         kind = getattr(gkd_plus, f"{JOBS[self.job][0]}Trainer")
-        return kind(student, args=self.args, train_dataset=train, eval_dataset=held_out, peft_config=peft_config)
+        if peft_config is not None and self.job == "classifier":
+            raise ValueError("A classifier trains whole, since its student is small. Leave out `use_peft`.")
+        adapter = {"peft_config": peft_config} if peft_config else {}
+        return kind(student, args=self.args, train_dataset=train, eval_dataset=held_out, **adapter)
+
+
+def job_of_models(student: str, teacher: object, kwargs: dict[str, Any] | None = None) -> str:
+    is_embedder, config = embedder_type(student, kwargs) == "SentenceTransformer", describe(student, kwargs).config
+    has_config = isinstance(teacher, str) and find_file(teacher, "config.json", kwargs)
+    return job_for(config, is_embedder, describe(str(teacher), kwargs).config if has_config else None)
 
 
 def parser_of(job: str) -> TrlParser:

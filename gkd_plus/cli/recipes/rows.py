@@ -5,12 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...core.distributed import main_first
+from ...core.distributed import main_first, note
 from ...data.held_out import Key, prompt_key
 from ...data.mixture import load_mixture
-from ...data.pairs import question_key
+from ...data.pairs import NAMES, SENTENCE
 from ...data.prepare import Rows
 from ...data.sources import has_splits, load_source
+from ...data.texts import text_key
+from ...encoders.classifier import TEXT
 from . import splits
 from .further_sets import named_sets, outside_prompts
 from .splits import Splits
@@ -55,6 +57,10 @@ def _rows(recipe: "Recipe", scored_run: Path | None) -> RecipeRows:
     further = named_sets(script.eval_datasets, script.dataset_test_split)
     if further and held_out is None and not recipe.mixture.test_split_size:
         held_out = further.pop(next(iter(further)))
+    has_rows_to_spare = hasattr(train, "__len__") and len(train) >= 10 and recipe.mixture.test_split_size is None
+    if recipe.job == "classifier" and held_out is None and has_rows_to_spare:
+        recipe.mixture.test_split_size = min(0.1, 1000 / len(train))
+        note("Up to a tenth of the rows are held out to score the student. `test_split_size: 0` trains on all.")
     split = _split(recipe, train, held_out, scored_run)
     train, held_out = (
         first_rows(split.train, script.max_train_samples),
@@ -83,7 +89,7 @@ def _divide(recipe: "Recipe", rows: RecipeRows, scored_run: Path | None) -> None
         rows.choosing = splits.recorded_prompts(scored_run, "choosing")
     elif checkpoint := recipe.checkpoint():  # Its best score so far is of the rows that it began with.
         rows.choosing = splits.recorded_prompts(checkpoint.parent, "choosing")
-    elif chooses and recipe.job != "embedding":
+    elif chooses:
         rows.choosing = splits.choosing_prompts(rows.watched, key, recipe.group_by)
     if rows.choosing:
         rows.watched, rows.verdict = splits.halves(rows.watched, key, rows.choosing)
@@ -94,8 +100,9 @@ def _divide(recipe: "Recipe", rows: RecipeRows, scored_run: Path | None) -> None
 
 def _key(recipe: "Recipe") -> Key:
     columns, text_field = recipe.args.dataset_columns, getattr(recipe.args, "dataset_text_field", "text")
-    if recipe.job == "embedding":
-        return partial(question_key, columns=columns)
+    if recipe.is_of_an_encoder:
+        names = (*NAMES["question"], *SENTENCE) if recipe.job == "embedding" else TEXT
+        return partial(text_key, columns=columns, names=("text",) if "text" in (columns or {}) else names)
     return partial(prompt_key, columns=columns, text_field=text_field)
 
 

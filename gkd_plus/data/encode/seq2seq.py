@@ -15,6 +15,7 @@ class Seq2SeqEncoder(Encoder):
 
     positions: int | None = None
     max_target_length: int | None = None
+    source_prefix: str = ""
 
     def draft(self, example: Example) -> Draft:
         if example.input_ids is not None:
@@ -31,7 +32,7 @@ class Seq2SeqEncoder(Encoder):
         eos = self.tokenizer.eos_token or "\0"
         texts = [
             text.rstrip().removesuffix(eos) if text.rstrip().endswith(eos) and self._adds_eos else text
-            for text in (source, target or "")
+            for text in (self.source_prefix + source.removeprefix(self.source_prefix), target or "")
         ]
         found = {finding(SPECIAL, eos)} if any(eos in text for text in texts) else set()
         if eos in texts[1] and not self.always_samples:

@@ -9,6 +9,7 @@ from ..formats import COLUMNS, is_blank
 from .json_text import MAX_ROW_SIZE
 
 _DELIMITERS = ",;\t|"
+_KNOWN = {*COLUMNS, *"sentence sentence1 premise tokens label query anchor positive negative passage".split()}
 
 
 def csv_rows(lines: Iterator[str], name: str, usual_delimiter: str) -> Iterator[tuple[str, str]]:
@@ -77,14 +78,14 @@ def _filled(line: str, usual: str) -> list[str]:
 
 def _is_title(opening: str, below: str, usual: str) -> bool:
     """It has one filled cell. A comma in its words has a space after it, which the header's commas have not."""
-    if set(_filled(opening, usual)) & set(COLUMNS):
+    if set(_filled(opening, usual)) & _KNOWN:
         return False
-    if opening.startswith(tuple(_DELIMITERS)) and not set(_filled(below, usual)) & set(
-        COLUMNS
+    if (
+        opening.startswith(tuple(_DELIMITERS)) and not set(_filled(below, usual)) & _KNOWN
     ):  # pandas gives its index a column without a name.
         return False
     header = _filled(below, usual)
-    is_named = bool(set(header) & set(COLUMNS))
+    is_named = bool(set(header) & _KNOWN)
     is_prose = f"{_delimiter(below, usual)} " in below
     words = opening if is_prose or len(header) < 2 else opening.replace(", ", " ")
     return len(_filled(words, usual)) == 1 and (is_named or (len(header) > 1 and not is_prose))

@@ -18,6 +18,7 @@ from transformers import (
 from ...vision.image_inputs import ImageInputs
 from .adapters import find_adapter
 from .hub import find_file, hub_kwargs
+from .kinds import refuse_speech
 
 # Options of `from_pretrained` that a config also has, but that say how a model is loaded and not what it is.
 _LOADING = ("dtype", "quantization_config", "attn_implementation", "experts_implementation", "device_map", "config")
@@ -32,6 +33,7 @@ class ModelInfo:
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # What its chat template needs in this run.
     homes: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Where its files are, and how to get them.
     image_inputs: ImageInputs | None = None  # Only in a run that has images.
+    source_prefix: str = ""  # What tells a Marian model the language to write in.
 
     @property
     def takes_images(self) -> bool:
@@ -73,6 +75,7 @@ def describe(
             generation = GenerationConfig.from_pretrained(home[0], **hub_kwargs(home[1]))
     else:
         config, generation = model.config, getattr(model, "generation_config", None)
+    refuse_speech(config)
     # Without this look, transformers builds an empty tokenizer for a folder that has none.
     if tokenizer is None and (home := _first_with(homes, "tokenizer_config.json", "tokenizer.json")):
         trust = bool(kwargs["trust_remote_code"])

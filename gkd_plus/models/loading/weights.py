@@ -131,7 +131,7 @@ def load_teacher(
 ) -> nn.Module:
     device = accelerator.device
     if isinstance(teacher, str):
-        load = partial(_load_every_weight, _auto_class(info.config, info.image_inputs is not None))
+        load = partial(load_every_weight, _auto_class(info.config, info.image_inputs is not None))
         with outside_student_sharding():
             if shard:
                 vocab = info.config.get_text_config(decoder=True).vocab_size
@@ -154,13 +154,13 @@ def load_teacher(
     return teacher if placed else teacher.to(device)
 
 
-def _load_every_weight(auto_class: type[AutoModelForCausalLM], name: str, **kwargs: Any) -> PreTrainedModel:
+def load_every_weight(auto_class: type[AutoModelForCausalLM], name: str, **kwargs: Any) -> PreTrainedModel:
     """transformers itself fills a weight that it cannot find with random numbers, and only logs that."""
     model, report = auto_class.from_pretrained(name, **kwargs | {"output_loading_info": True})
     if missing := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise ValueError(
             f"The teacher {name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
-            f"{missing[:3]}, so it would be partly random. Name a whole checkpoint of a language model. If its "
+            f"{missing[:3]}, so it would be partly random. Name a whole checkpoint of such a model. If its "
             "weights only have other names, give a `key_mapping` in `teacher_model_init_kwargs`."
         )
     return model

@@ -58,7 +58,8 @@ def splits_of(train: Rows, held_out: Rows, reader: RowReader, sampling: Sampling
 
 def sampling_fingerprint(sampling: Sampling) -> dict[str, Any]:
     filters = {name: value for name, value in filters_of(sampling.config).items() if value != FILTERS[name]}
-    return {"temperature": sampling.config.temperature, "max_new_tokens": sampling.config.max_new_tokens} | filters
+    usual = {"temperature": sampling.config.temperature, "max_new_tokens": sampling.config.max_new_tokens}
+    return usual | filters | dict(sampling.own_options)
 
 
 class CachedTeacher(Teacher):

@@ -1,0 +1,100 @@
+"""Rows for classifiers and embedding models. They stay text until they are batched."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from datasets import Dataset, Features, IterableDataset, Value
+
+from ..core.distributed import main_first, note
+from .encode.encoder import naming
+from .findings import UNUSED, Findings, finding
+from .formats import Item, mapped_from, refuse_if_large, unpack
+from .held_out import key_of
+from .messages import RowError, as_text, parsed
+from .prepare import Rows, as_table, undecoded
+from .summary import STREAM_ROWS
+
+Columns = Mapping[str, str] | None
+Cells = dict[str, Any]
+Reader = Callable[[Cells], Cells]  # It takes the cells that it uses out of those that it is given.
+
+
+def take(cells: Cells, names: Sequence[str]) -> Any:
+    """The first of these cells that is filled."""
+    return next((cells.pop(name) for name in names if name in cells), None)
+
+
+def take_text(cells: Cells, names: Sequence[str]) -> str:
+    if (cell := take(cells, names)) is None:
+        raise RowError(f"it has {list(cells)} but none of {names}. Name its {names[0]} in `dataset_columns`.")
+    return as_text(cell, names[0])
+
+
+def as_list(cell: Any) -> list[Any]:
+    """A CSV file holds a list as JSON text, or as Python prints it."""
+    if isinstance(cell, str) and cell.lstrip().startswith("['") and cell.rstrip().endswith(("']", '"]')):
+        raise RowError(f"{cell[:40]}... is a list as Python prints it. Write it with `json.dumps`, or save JSONL.")
+    with suppress(ValueError):  # Any other text that opens with a bracket is text.
+        return parsed({"cell": cell}, "cell", list)  # type: ignore[no-any-return]
+    return [] if cell is None else [cell]
+
+
+def as_number(cell: Any) -> float:
+    with suppress(ValueError, TypeError):
+        if math.isfinite(number := float(cell)):
+            return number
+    raise RowError(f"its score {str(cell)[:40]!r} must be a number, such as 0.5.")
+
+
+def text_key(row: Item, columns: Columns, names: Sequence[str]) -> str:
+    """Of the row's first text, which keeps held-out rows apart. A blank row has an empty one."""
+    with naming(row, 0, "data"):
+        cells = unpack(row, columns if unpack(row) else None)
+    text = take(cells, names) or (next(iter(cells.values())) if len(cells) == 1 else cells)
+    return key_of(" ".join(str(text).split())) if text else ""
+
+
+def head(rows: Rows) -> Dataset:
+    """All of a table, and the first rows of a stream."""
+    return rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows.take(STREAM_ROWS)))
+
+
+def filled_rows(dataset: Rows, split: str) -> Rows:
+    if not isinstance(dataset, Dataset | IterableDataset):
+        dataset = as_table(dataset)
+    filled = main_first(lambda: undecoded(dataset).filter(lambda row: bool(unpack(row))))
+    if next(iter(filled), None) is None:
+        raise ValueError(f"The {split} set is empty.")
+    return filled
+
+
+def read_rows(rows: Rows, split: str, columns: Columns, reader: Reader, features: Features) -> Rows:
+    """Of `filled_rows`. It says which columns are not used."""
+
+    def read(row: Item, index: int) -> Cells:
+        with naming(row, index, f"{split} set"):
+            cells = unpack(row, columns)
+            found = reader(cells)
+            refuse_if_large(list(found.values()))
+        return found | {UNUSED: json.dumps(sorted(set(cells) - mapped_from(columns)))}
+
+    names, both = list(next(iter(rows))), Features(features | {UNUSED: Value("string")})
+    read_ones = main_first(lambda: rows.map(read, with_indices=True, remove_columns=names, features=both))
+    unused = (finding(UNUSED, f"the column `{name}`") for each in head(read_ones)[UNUSED] for name in json.loads(each))
+    for message in Findings(Counter(unused)).messages(split):
+        note(message)
+    return read_ones.remove_columns(UNUSED)
+
+
+def note_long_texts(rows: Rows, split: str, tokens_of: Callable[[Cells], int], limit: int, whose: str) -> None:
+    """An encoder reads only a text's opening, in training as in use."""
+    some = head(rows)
+    lengths = main_first(lambda: some.map(lambda row: {"tokens": tokens_of(row)}, desc=f"Measuring {split}"))["tokens"]
+    if long := [index for index, tokens in enumerate(lengths) if tokens > limit]:
+        note(
+            f"{split} set: {len(long):,} rows (first: row {long[0]}) go beyond the {limit:,} tokens that {whose} reads."
+        )
