@@ -178,3 +178,13 @@ def logged(trainer, key):
 def trained(trainer, **options):
     trainer.train(**options)
     return weights(trainer.model)
+
+
+def save_head(folder, head="SequenceClassification", seed=0, labels=None, words=WORDS, **options):
+    """A BERT with that head, and a tokenizer for pairs of texts."""
+    still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    named = {"id2label": dict(enumerate(labels))} if labels else {}
+    model("bert", seed, getattr(transformers, f"AutoModelFor{head}"), **still | named | options).save_pretrained(folder)
+    pieces = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *words, "##s"]
+    transformers.BertTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}).save_pretrained(folder)
+    return str(folder)

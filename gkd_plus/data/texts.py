@@ -9,7 +9,7 @@ from typing import Any
 
 from datasets import Dataset, Features, IterableDataset, Value
 
-from ..core.distributed import main_first, note
+from ..core.distributed import main_first, note, rank
 from .encode.encoder import naming
 from .findings import UNUSED, Findings, finding
 from .formats import Item, mapped_from, refuse_if_large, unpack
@@ -92,9 +92,11 @@ def read_rows(rows: Rows, split: str, columns: Columns, reader: Reader, features
 
 def note_long_texts(rows: Rows, split: str, tokens_of: Callable[[Cells], int], limit: int, whose: str) -> None:
     """An encoder reads only a text's opening, in training as in use."""
-    some = head(rows)
-    lengths = main_first(lambda: some.map(lambda row: {"tokens": tokens_of(row)}, desc=f"Measuring {split}"))["tokens"]
-    if long := [index for index, tokens in enumerate(lengths) if tokens > limit]:
+
+    def is_long(row: Cells) -> bool:
+        return len(str(row).encode()) > limit - 8 and tokens_of(row) > limit  # No byte makes more than one token.
+
+    if long := [index for index, row in enumerate(head(rows)) if is_long(row)] if rank() == 0 else []:
         note(
             f"{split} set: {len(long):,} rows (first: row {long[0]}) go beyond the {limit:,} tokens that {whose} reads."
         )

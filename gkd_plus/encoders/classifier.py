@@ -43,7 +43,7 @@ class Classifier:
         return len(self.tokenizer(row["text"], row["text_pair"], verbose=False)["input_ids"])
 
     def answers(self, rows: Sequence[Cells], batch_size: int) -> list[Answer]:
-        order, found = sorted(range(len(rows)), key=lambda place: self.length(rows[place])), {}
+        order, found = sorted(range(len(rows)), key=lambda place: rows[place]["length"]), {}
         with inference(self.model):
             for places in (order[start : start + batch_size] for start in range(0, len(order), batch_size)):
                 inputs = self.tokenized([rows[place] for place in places]).to(self.model.device)
@@ -103,14 +103,14 @@ def _most_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
 
 
 def prepare_texts(dataset: Rows, split: str, columns: Columns, task: OneLabel) -> Rows:
-    """Rows of a `text`, any `text_pair`, and any `label` as JSON."""
+    """Rows of a `text`, any `text_pair`, and any `label` as JSON, and their `length` in characters."""
     if dataset is None:
         return None
     rows = filled_rows(dataset, split)
     kind = take(dict(rows.features or {}), [(columns or {}).get("label", ""), *LABEL])
     names = getattr(getattr(kind, "feature", kind), "names", [])  # A data set may number the labels in its own order.
     names = names if {x.casefold() for x in names} <= {x.casefold() for x in task.labels} else []
-    features = Features(dict.fromkeys(COLUMNS, Value("string")))
+    features = Features(dict.fromkeys(COLUMNS, Value("string")) | {"length": Value("int32")})
     return read_rows(rows, split, columns, partial(_row, task=task, names=dict(enumerate(names))), features)
 
 
@@ -125,7 +125,8 @@ def _row(cells: Cells, task: OneLabel, names: dict[int, str]) -> Cells:
     if names and label is not None:
         label = [names.get(each, each) for each in label] if isinstance(label, list) else names.get(label, label)
     answer = None if label is None else task.read(label, row)
-    return row | {"label": None if answer is None else json.dumps(answer)}
+    length = len(row["text"]) + len(row["text_pair"] or "")
+    return row | {"label": None if answer is None else json.dumps(answer), "length": length}
 
 
 def label_loss(task: OneLabel, logits: torch.Tensor, rows: Sequence[Cells], inputs: BatchEncoding) -> torch.Tensor:

@@ -27,6 +27,7 @@ class ClassifierConfig(EncoderOptions, AdaptorConfig):
 
     divergence: str = option("forward_kl", DIVERGENCE)
     task_weight: float = option(1.0, "Weight of the loss on the rows' own labels.", 0)
+    train_sampling_strategy: str = "group_by_length"
     learning_rate: float = 1e-4
     per_device_train_batch_size: int = 16
     per_device_eval_batch_size: int = 32

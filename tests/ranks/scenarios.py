@@ -481,6 +481,25 @@ def embedding_pairs(at):
     return {key: result[key] for key in ("update", "loss", "eval_loss", "eval_cosine_recall@5", "eval_cosine_mrr@10")}
 
 
+def embedding_from_a_reranker_and_from_sentences(at):
+    reranker = tiny.save_head(at.folder / f"reranker-{rank()}", num_labels=1)
+    pairs, results = [{"question": q, "answer": a} for q, a in tiny.pairs(8)], {}
+    sentences = [{"text": " ".join(pair)} for pair in tiny.pairs(64)]
+    for name, rows, teacher in (("reranker", pairs, reranker), ("sentences", sentences, str(at.zoo / "bert_teacher"))):
+        args = gkd_plus.EmbeddingConfig(str(at.folder / name), **at.args(learning_rate=0.02, max_steps=2))
+        trainer = gkd_plus.EmbeddingTrainer(str(at.zoo / "bert"), args, rows, teacher_model=teacher)
+        results[name] = outcome(trainer, False)["update"]
+    return {"update": {f"{name}/{key}": x for name, update in results.items() for key, x in update.items()}}
+
+
+def classifier_with_some_labels(at):
+    student, teacher = (tiny.save_head(at.folder / f"{seed}-{rank()}", seed=seed, labels="ab") for seed in (0, 1))
+    rows = [{"text": q, "label": "a" if i % 3 else None} for i, (q, _) in enumerate(tiny.pairs(8))]
+    options = at.args(learning_rate=0.02, hidden_weight=0.0, train_sampling_strategy="random")
+    args = gkd_plus.ClassifierConfig(str(at.folder / "out"), **options)
+    return outcome(gkd_plus.ClassifierTrainer(student, args, rows, teacher_model=teacher), False)
+
+
 def adaptor_with_unused_parameters(at):
     torch.manual_seed(0)
     args = gkd_plus.AdaptorConfig(str(at.folder), **at.args(hidden_weight=1.0, gradient_accumulation_steps=2))
@@ -546,6 +565,8 @@ LAUNCHES = {
         *SEQ2SEQ,
         fp16_t5_teacher_keeps_its_fp32_layers,
         embedding_pairs,
+        embedding_from_a_reranker_and_from_sentences,
+        classifier_with_some_labels,
         adaptor_with_unused_parameters,
         stops_on_one_rank,
     ],

@@ -1,12 +1,16 @@
+import json
 import math
 
 import pytest
 import torch
-from datasets import Dataset
-from sentence_transformers import SentenceTransformer
+from datasets import Dataset, DatasetDict
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import losses, modules
+from sentence_transformers.util import pairwise_cos_sim
 from torch.testing import assert_close
 
 from gkd_plus import EmbeddingConfig, EmbeddingTrainer
+from gkd_plus.cli.main import run
 from tests import reference, tiny
 
 PAIRS = Dataset.from_list([{"question": q, "answer": a} for q, a in tiny.pairs(16)])
@@ -69,3 +73,115 @@ def test_resume_gives_the_same_weights(zoo, tmp_path):
 def test_a_missing_answer_names_the_row(zoo, tmp_path):
     with pytest.raises(ValueError, match="row 1.*dataset_columns"):
         build(zoo, tmp_path, Dataset.from_dict({"question": ["a", "b"], "answer": ["c", None]}))
+
+
+ROWS = [{"question": q, "answer": a, "negative": f"{a} {q}"} for q, a in tiny.pairs(4, seed=3)]
+
+
+def cosines(model, *columns):
+    asked = model.encode_query([row["question"] for row in ROWS], convert_to_tensor=True)
+    offered = (model.encode_document([row[name] for row in ROWS], convert_to_tensor=True) for name in columns)
+    return torch.stack([20 * pairwise_cos_sim(asked, each) for each in offered], 1)
+
+
+def test_a_cross_encoder_scores_each_rows_own_texts_and_the_hardest_other(zoo, tmp_path):
+    teacher = tiny.save_head(tmp_path / "reranker", num_labels=1)
+    trainer = build(zoo, tmp_path, ROWS, {"teacher_model": teacher}, ce_weight=0.0, reranked_negatives=1)
+    texts, each = [row[name] for name in ("answer", "negative") for row in ROWS], []
+    for place, row in enumerate(ROWS):
+        ours = 20 * trainer.model.similarity(trainer.model.encode(row["question"]), trainer.model.encode(texts))[0]
+        kept = [place, place + 4, max(set(range(8)) - {place, place + 4}, key=ours.__getitem__)]
+        pairs = [(row["question"], texts[i]) for i in kept]
+        theirs = CrossEncoder(teacher).predict(pairs, activation_fn=torch.nn.Identity())
+        each.append(reference.loss(ours[kept][None], torch.tensor(theirs)[None]).item())
+    assert trainer.train().training_loss == pytest.approx(sum(each) / 4, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("cells", "scores"),
+    [
+        ({"label": "[3, -2]"}, [3.0, -2.0]),
+        ({"negative_score": -2, "positive_score": 3}, [3.0, -2.0]),
+        ({"scores": [0.5, 0.25]}, [10.0, 5.0]),
+        ({"score": 4}, [4.0]),
+    ],
+)
+def test_stored_scores_and_margins_teach(zoo, tmp_path, cells, scores):
+    trainer = build(zoo, tmp_path, [row | cells for row in ROWS])
+    ours, theirs = cosines(trainer.model, "answer", "negative"), torch.tensor([scores] * 4)
+    margin = (ours[:, 0] - ours[:, 1] - theirs[:, 0]).square().mean()
+    wanted = reference.loss(ours, theirs, divergence="forward_kl") if scores[1:] else margin
+    assert trainer.train().training_loss == pytest.approx(wanted.item(), rel=1e-3)
+
+
+def test_prompts_are_each_models_own_and_the_callers_models_stay_as_they_were(zoo, tmp_path):
+    student = SentenceTransformer(str(zoo / "bert"), prompts={"document": "the "})
+    teacher = SentenceTransformer(str(zoo / "bert_teacher"), prompts={"query": "red ", "document": "a "}).train()
+    rows = Dataset.from_list(ROWS)
+    args = EmbeddingConfig(str(tmp_path), **tiny.SGD, prompts={"anchor": "cat "}, max_length=100)
+    trainer = EmbeddingTrainer(student, args, rows, teacher_model=teacher, loss=losses.MarginMSELoss)
+    embedded = (
+        student.encode_query(list(rows["question"])),
+        *(student.encode_document(list(rows[x])) for x in ("answer", "negative")),
+    )
+    margins = torch.tensor((embedded[0] * (embedded[1] - embedded[2])).sum(1))
+    theirs = cosines(teacher, "answer", "negative") / 20
+    teacher.train()
+    wanted = (margins - theirs[:, 0] + theirs[:, 1]).square().mean().item()
+    assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-3)
+    assert len(student) == 2 and teacher.training and teacher.max_seq_length == 256
+    trainer.save_model()
+    assert SentenceTransformer(str(tmp_path)).prompts == {"query": "cat ", "document": "the "}
+
+
+def test_a_callers_loss_gets_rows_as_the_library_reads_them(zoo, tmp_path):
+    rows = Dataset.from_list([{"left": q, "right": a, "score": 0.5} for q, a in tiny.pairs(4)])
+    trainer = build(zoo, tmp_path, rows, {"loss": losses.CosineSimilarityLoss})
+    ours = pairwise_cos_sim(*(trainer.model.encode(list(rows[name])) for name in ("left", "right")))
+    assert trainer.train().training_loss == pytest.approx((ours - 0.5).square().mean().item(), rel=1e-4)
+
+
+def test_several_data_sets_train_in_whole_batches_without_duplicates(zoo, tmp_path):
+    rows = [{"query": f"red {i}", "passage": f"cat {i}", "negatives": [f"dog {i}"] * (i % 2)} for i in range(16)]
+    data = DatasetDict(
+        first=Dataset.from_list(rows[:8]), second=Dataset.from_list(rows[8:]).remove_columns("negatives")
+    )
+    trainer = build(zoo, tmp_path, data, batch_sampler="no_duplicates", max_steps=4)
+    assert [len(batch["question_input_ids"]) for batch in trainer.get_train_dataloader()] == [4] * 4
+    assert trainer.train().training_loss > 0 and "eval_cosine_mrr@10" in "".join(trainer.evaluate()).replace(
+        "_first", ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (PAIRS, {"per_device_train_batch_size": 1}, "loss is 0"),
+        ([{"question": q, "answer": "yes"} for q in "abc"], {}, "loss would be 0"),
+        ([{"question": q, "answer": q, "label": 1} for q in "abc"], {}, "loss would be 0"),
+        ([{"text": "a cat"}], {}, "need an embedding model as the teacher"),
+        ([ROWS[0] | {"scores": [1, 2, 3]}], {}, "3 scores and 1 negatives"),
+        ([ROWS[0] | {"negative": "['a', 'b']"}], {}, "as Python prints it"),
+    ],
+)
+def test_rows_that_cannot_teach_are_refused(zoo, tmp_path, rows, options, message):
+    with pytest.raises(ValueError, match=message):
+        build(zoo, tmp_path, rows, **options)
+
+
+def test_shrink_keeps_all_modules_and_plain_sentences_teach_across_widths(zoo, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    parts = [modules.Transformer(str(zoo / "bert")), modules.Pooling(16, "cls"), modules.Dense(16, 12)]
+    whole = SentenceTransformer(modules=parts, prompts={"query": "red "})
+    whole.max_seq_length = 40
+    whole.save("whole")
+    run(["shrink", "whole", "copy", "--layers=2"])
+    assert_close(SentenceTransformer("copy").encode_query("a cat " * 50), whole.encode_query("a cat " * 50))
+    Dataset.from_dict({"line": [" ".join(pair) for pair in tiny.pairs(600)]}).to_csv("rows.csv")
+    run(["init", "--student=copy", f"--teacher={zoo / 'bert_teacher'}", "--data=rows.csv"])
+    assert "gkd-plus embedding --config" in capsys.readouterr().out
+    run(["embedding", "--config=recipe.yaml", "--learning_rate=0.01", "--max_steps=120"])
+    run(["eval", "--config=recipe.yaml"])
+    scores = json.loads((tmp_path / "runs/recipe/eval.json").read_text())
+    assert scores["student"]["agreement"] > scores["base"]["agreement"] + 0.05
+    assert SentenceTransformer("runs/recipe").encode("a cat").shape == (12,)

@@ -38,7 +38,7 @@ OTHER_VALUES = {
     "generation_kwargs": {"top_k": 1}, "num_completions_to_print": 1, "log_unique_prompts": True,
     "truncation_mode": "keep_end", "packing": True, "packing_strategy": "wrapped", "eval_packing": True,
     "assistant_only_loss": True, "loss_type": "dft", "generation_max_length": 3,
-    "generation_num_beams": 2, "sortish_sampler": True,
+    "generation_num_beams": 2, "sortish_sampler": True, "source_language": "en", "target_language": "de",
 }  # fmt: skip
 # They change how the same result is reached, or need models, data or a server that this run lacks.
 TESTED_IN = {
@@ -155,7 +155,7 @@ def test_the_options_that_are_left_to_other_tests_are_in_them():
         assert not [name for name in names.split() if name not in text]
 
 
-@pytest.mark.parametrize("kind", [*CONFIGS, "Embedding", "Adaptor"])
+@pytest.mark.parametrize("kind", [*CONFIGS, "Embedding", "Adaptor", "Classifier"])
 def test_a_resume_knows_what_to_make_of_every_option_of_ours(kind):
     config = getattr(gkd_plus, f"{kind}Config")
     ours = {
