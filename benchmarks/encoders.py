@@ -1,7 +1,7 @@
 """Classifiers and embedding models against TextBrewer and sentence-transformers, in equal time.
 
     python -m benchmarks.encoders classifier ours --data SENTENCES.txt --seeds 0 1 2
-    python -m benchmarks.encoders sentences peer --data XQUAD_FOLDER --split validation --options '{"learning_rate": 3e-4}'
+    python -m benchmarks.encoders sentences peer --data XQUAD_FOLDER --options '{"learning_rate": 3e-4}'
 
 A run's clock starts before it loads its models, and its learning rate reaches 0 when the time is up.
 """

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from gkd_plus import GKDConfig, GKDTrainer
+from gkd_plus.core._compat import saving_on_any_rank
 
 WORDS = "red green blue cat dog bird runs sleeps sings near under over the a tree river house".split()
 VOCAB = 320
@@ -184,7 +185,9 @@ def save_head(folder, head="SequenceClassification", seed=0, labels=None, words=
     """A BERT with that head, and a tokenizer for pairs of texts."""
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     named = {"id2label": dict(enumerate(labels))} if labels else {}
-    model("bert", seed, getattr(transformers, f"AutoModelFor{head}"), **still | named | options).save_pretrained(folder)
+    network = model("bert", seed, getattr(transformers, f"AutoModelFor{head}"), **still | named | options)
+    with saving_on_any_rank(network):
+        network.save_pretrained(folder)
     pieces = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *words, "##s"]
     transformers.BertTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}).save_pretrained(folder)
     return str(folder)

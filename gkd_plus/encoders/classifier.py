@@ -15,6 +15,7 @@ from ..data.encode.lengths import least, position_limit
 from ..data.messages import RowError, as_text
 from ..data.prepare import Rows
 from ..data.texts import Cells, Columns, as_list, filled_rows, read_rows, take, take_text
+from ..models.fast.onednn import use_onednn
 from ..models.loading.compatibility import ModelInfo, describe
 from ..models.loading.kinds import head_of, label_names, label_order
 from ..models.loading.weights import load_every_weight
@@ -67,6 +68,8 @@ def load_classifiers(models: Sequence[tuple[str, dict[str, Any]]], max_length: i
         if not (head_of(info.config) and label_names(info.config)):
             own |= {"id2label": teacher.id2label, "label2id": {name: i for i, name in teacher.id2label.items()}}
         loaded.append(auto.from_pretrained(name, **own | kwargs))
+    for model in loaded:
+        use_onednn(model)
     limits = [least(max_length, _most_tokens(model, info.tokenizer)) for model, info in zip(loaded, infos, strict=True)]
     limits = [least(*limits)] * len(limits) if kind.by_token else limits
     return [Classifier(x, info.tokenizer, kind(x.config), n) for x, info, n in zip(loaded, infos, limits, strict=True)]

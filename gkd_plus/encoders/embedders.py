@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
 
 from ..config.teacher_entries import TeacherEntry
 from ..losses.contrastive import similarities
+from ..models.fast.onednn import use_onednn
 from ..models.loading.compatibility import describe
 from ..models.loading.hub import find_file
 from ..models.loading.kinds import embedder_type, head_of
@@ -40,6 +41,7 @@ def _load(model: Source, given: Any, args: TrainingArguments) -> SentenceTransfo
             raise ValueError(f"{name} is a classifier, and no cross-encoder of one score. Use `gkd-plus classifier`.")
         load = CrossEncoder if kind == "CrossEncoder" else SentenceTransformer
         model = load(name, device=str(args.device), model_kwargs=kwargs, **options)
+        use_onednn(model)
     if not isinstance(model, SentenceTransformer | CrossEncoder):
         raise ValueError(f"Expected a name, a path or a SentenceTransformer, not a {type(model).__name__}.")
     return model.to(args.device)

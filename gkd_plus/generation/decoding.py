@@ -38,11 +38,14 @@ def is_prompt_tuned(model: PreTrainedModel) -> bool:
 
 
 def can_decode(model: PreTrainedModel) -> bool:
-    """False for recurrent, hybrid, ALiBi and remote-code models, and for prompt tuning. They go through `generate`."""
+    """False for recurrent, hybrid, ALiBi and remote-code models, for prompt tuning, and for an encoder-decoder
+    with experts. They go through `generate`.
+    """
     needed = {"cache", "encoder_outputs" if model.config.is_encoder_decoder else "position_ids"}
     return (
         needed <= _parameters(model)
         and not is_prompt_tuned(model)
+        and not (model.config.is_encoder_decoder and hasattr(model.config, "num_experts"))
         and _cache_kinds(model) <= {DynamicLayer, DynamicSlidingWindowLayer}
     )
 

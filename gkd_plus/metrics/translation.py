@@ -29,4 +29,6 @@ def corpus_score(name: str, answers: Sequence[str], references: Sequence[str]) -
     """And the reach of its 95% interval."""
     by_character = sum(bool(_UNSPACED.search(text)) for text in references) > len(references) / 2
     found = scorer(name, by_character).corpus_score(answers, [references], n_bootstrap=1000)
-    return float(found.score), float(json.loads(found.format(width=4, is_json=True))["confidence_var"])
+    return float(found.score), float(
+        json.loads(found.format(width=4, signature="nrefs:1", is_json=True))["confidence_var"]
+    )

@@ -17,7 +17,7 @@ LAYER_MAP = "gkd_plus_layer_map"  # In the student's config: {"format_version": 
 _DEPTH_FIELDS = {"encoder_layers": ("encoder_layers", "num_layers"), "layers": ("decoder_layers", "num_decoder_layers")}
 _PER_LAYER = re.compile("layer|window|heads|intermediate_size|experts|pattern")  # A config's lists with one entry each.
 _BY_NUMBER = re.compile("(mlp_only|cross_attention|moe)_layers|full_attn_idxs|attn_layer_indices")
-_PLACE = re.compile(r"_.*|training|(layer|block)_?(idx|id|num|number|index)|num_(hidden_)?layers")
+_PLACE = re.compile(r"_.*|training|(layer|block)_?(idx|id|num|number|index)|num_(hidden_)?layers|seed|store_\w+_kv")
 
 
 def depths(config: PreTrainedConfig) -> dict[str, int]:
@@ -26,7 +26,7 @@ def depths(config: PreTrainedConfig) -> dict[str, int]:
 
 
 def _depth_fields(config: PreTrainedConfig) -> dict[str, tuple[PreTrainedConfig, str]]:
-    if not config.is_encoder_decoder:
+    if not config.is_encoder_decoder and config.model_type != "prophetnet":
         return {"layers": (config.get_text_config(), "num_hidden_layers")}
     found = {stack: next((n for n in names if hasattr(config, n)), None) for stack, names in _DEPTH_FIELDS.items()}
     if None in found.values():
@@ -76,12 +76,7 @@ def shrink_model(
 
     student = new_model_like(teacher, config)
     _copy_ties(teacher, student)
-    stacks = {
-        f"{name}.": chosen["encoder_layers" if "encoder_layers" in chosen and "encoder" in name else "layers"]
-        for name, module in student.named_modules()
-        if isinstance(module, nn.ModuleList) and name.rpartition(".")[2] in ("layers", "layer", "block", "blocks", "h")
-        if not name.startswith(tuple(tower_names(student)))  # A vision tower stays whole.
-    }
+    stacks = _stacks(teacher, student, chosen)
     _refuse_changed_layers(teacher, student, stacks)
     weights = teacher.state_dict()
     # T5 has one relative position bias for a whole stack, which its first block keeps.
@@ -89,6 +84,19 @@ def shrink_model(
     if getattr(teacher, "generation_config", None) is not None:
         student.generation_config = copy.deepcopy(teacher.generation_config)
     return student.to(teacher.device).train(teacher.training)
+
+
+def _stacks(teacher: PreTrainedModel, student: PreTrainedModel, chosen: dict[str, list[int]]) -> dict[str, list[int]]:
+    """The lists of layers that the config has resized, each with the teacher's that it keeps. A tower stays whole."""
+    found, sizes, towers = {}, depths(teacher.config), tuple(tower_names(student))
+    theirs = {name: len(each) for name, each in teacher.named_modules() if isinstance(each, nn.ModuleList)}
+    for name, module in student.named_modules():
+        stack = "encoder_layers" if "encoder_layers" in chosen and "encoder" in name else "layers"
+        if theirs.get(name) == sizes[stack] and len(module) == len(chosen[stack]) and not name.startswith(towers):
+            found[f"{name}."] = chosen[stack]
+    if not found and teacher.config.model_type != "albert":  # Its layers are all one module.
+        raise ValueError(f"Cannot find the layers of a {teacher.config.model_type} model. Choose another student.")
+    return found
 
 
 def _choose(wanted: int | Sequence[int], size: int, stack: str) -> list[int]:
@@ -121,13 +129,15 @@ def _refuse_changed_layers(teacher: PreTrainedModel, student: PreTrainedModel, s
 
     def settings(module: nn.Module | None) -> dict[str, object]:
         plain = {name: x for name, x in vars(module or nn.Identity()).items() if isinstance(x, int | float | str)}
+        plain |= {name: str(x.shape) for name, x in (module or nn.Identity()).named_parameters(recurse=False)}
         return {name: x for name, x in plain.items() if not _PLACE.fullmatch(name) and "relative_attention" not in name}
 
     theirs = dict(teacher.named_modules(remove_duplicate=False))
     for name, module in student.named_modules():
         source = theirs.get(_teacher_name(name, stacks))
         is_same = type(source) is type(module) and settings(source) == settings(module)
-        if name.startswith(tuple(stacks)) and not is_same and not name.endswith("relative_attention_bias"):
+        is_compared = name.startswith(tuple(stacks)) or isinstance(module, nn.Linear | nn.Embedding)
+        if is_compared and not is_same and not name.endswith("relative_attention_bias"):
             raise ValueError(
                 f"In a {teacher.config.model_type} model a layer depends on its place, so {name} would not be the "
                 "teacher's. Choose layers that keep their numbers, such as 0,1,2."

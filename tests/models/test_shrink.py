@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModel, GPT2Config, GPT2Model, LongformerConfig, LongformerModel
+from transformers import AutoModel, GPT2Config, GPT2Model, LongformerConfig, LongformerModel, UMT5Config, UMT5Model
 
 from gkd_plus import shrink_model
 from gkd_plus.losses.features import layer_pairs
@@ -62,7 +62,7 @@ def test_settings_of_single_layers_follow_them_or_are_refused():
     shape = {"vocab_size": 20, "hidden_size": 24, "num_hidden_layers": 4}
     longformer = LongformerModel(LongformerConfig(**shape, intermediate_size=8, attention_window=[2, 4, 6, 8]))
     assert shrink_model(longformer, [1, 3]).config.attention_window == [4, 8]
-    umt5 = architectures.build("AutoModelForSeq2SeqLM/umt5")
+    umt5 = UMT5Model(UMT5Config(vocab_size=20, d_model=16, d_kv=4, d_ff=8, num_layers=4))
     assert_close(shrink_model(umt5, [2, 3]).decoder.block[0].state_dict(), umt5.decoder.block[2].state_dict())
     with pytest.raises(ValueError, match="gpt2 model a layer depends on its place"):
         shrink_model(GPT2Model(GPT2Config(**shape, scale_attn_by_inverse_layer_idx=True)), [0, 3])
@@ -81,7 +81,7 @@ def test_every_architecture_is_shrunk_or_refused():
             verdicts[name] = bool(student(**architectures.text_inputs(student.config)).logits.isfinite().all())
         except Exception as error:
             is_refused = isinstance(error, ValueError) and teacher.config.model_type in str(error)
-            verdicts[name] = f"refused: {error}" if is_refused else f"{type(error).__name__}: {error}"[:200]
+            verdicts[name] = "refused" if is_refused else f"{type(error).__name__}: {error}"[:200]
     print({name: verdict for name, verdict in verdicts.items() if verdict is not True})
     assert not {name: x for name, x in verdicts.items() if x is not True and not str(x).startswith("refused")}
     assert list(verdicts.values()).count(True) > 0.8 * len(verdicts)

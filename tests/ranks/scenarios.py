@@ -489,7 +489,7 @@ def embedding_from_a_reranker_and_from_sentences(at):
         args = gkd_plus.EmbeddingConfig(str(at.folder / name), **at.args(learning_rate=0.02, max_steps=2))
         trainer = gkd_plus.EmbeddingTrainer(str(at.zoo / "bert"), args, rows, teacher_model=teacher)
         results[name] = outcome(trainer, False)["update"]
-    return {"update": {f"{name}/{key}": x for name, update in results.items() for key, x in update.items()}}
+    return {"update": torch.cat(list(results.values()))}
 
 
 def classifier_with_some_labels(at):

@@ -138,7 +138,10 @@ def test_a_file_goes_from_init_to_a_smaller_model_and_its_report(tmp_path, monke
     ]
     rng = random.Random(0)
     with open("rows.csv", "w", newline="") as file:
-        rows = [[" ".join(rng.sample(tiny.WORDS, 3)), "the river runs", label or i % 2] for i in range(200)]
+        rows = [
+            [" ".join(rng.sample(tiny.WORDS, 3)), " ".join(["river", *rng.sample(tiny.WORDS, 3)]), label or i % 2]
+            for i in range(200)
+        ]
         csv.writer(file, delimiter=";").writerows([["Our texts"], [], ["Sentence", "Context", "Label"], *rows])
     run(["shrink", "teacher", "small", "--layers=1"])
     run(["init", "--student=small", "--teacher=teacher", "--data=rows.csv"])

@@ -8,6 +8,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 from sentence_transformers.util import pairwise_cos_sim
 from torch.testing import assert_close
+from transformers import AutoModel
 
 from gkd_plus import EmbeddingConfig, EmbeddingTrainer
 from gkd_plus.cli.main import run
@@ -169,7 +170,7 @@ def test_rows_that_cannot_teach_are_refused(zoo, tmp_path, rows, options, messag
         build(zoo, tmp_path, rows, **options)
 
 
-def test_shrink_keeps_all_modules_and_plain_sentences_teach_across_widths(zoo, tmp_path, monkeypatch, capsys):
+def test_shrink_keeps_all_modules(zoo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     parts = [modules.Transformer(str(zoo / "bert")), modules.Pooling(16, "cls"), modules.Dense(16, 12)]
     whole = SentenceTransformer(modules=parts, prompts={"query": "red "})
@@ -177,11 +178,18 @@ def test_shrink_keeps_all_modules_and_plain_sentences_teach_across_widths(zoo, t
     whole.save("whole")
     run(["shrink", "whole", "copy", "--layers=2"])
     assert_close(SentenceTransformer("copy").encode_query("a cat " * 50), whole.encode_query("a cat " * 50))
+
+
+def test_plain_sentences_teach_across_widths(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for seed, width in enumerate((16, 32)):
+        tiny.model("bert", seed, AutoModel, width=width, initializer_range=0.02).save_pretrained(f"wide{width}")
+        tiny.tokenizer(template=None).save_pretrained(f"wide{width}")
     Dataset.from_dict({"line": [" ".join(pair) for pair in tiny.pairs(600)]}).to_csv("rows.csv")
-    run(["init", "--student=copy", f"--teacher={zoo / 'bert_teacher'}", "--data=rows.csv"])
+    run(["init", "--student=wide16", "--teacher=wide32", "--data=rows.csv"])
     assert "gkd-plus embedding --config" in capsys.readouterr().out
-    run(["embedding", "--config=recipe.yaml", "--learning_rate=0.01", "--max_steps=120"])
+    run(["embedding", "--config=recipe.yaml", "--learning_rate=0.003", "--max_steps=150"])
     run(["eval", "--config=recipe.yaml"])
     scores = json.loads((tmp_path / "runs/recipe/eval.json").read_text())
     assert scores["student"]["agreement"] > scores["base"]["agreement"] + 0.05
-    assert SentenceTransformer("runs/recipe").encode("a cat").shape == (12,)
+    assert SentenceTransformer("runs/recipe").encode("a cat").shape == (16,)

@@ -67,6 +67,15 @@ def test_models_without_languages_and_speech_models_are_refused(zoo, tmp_path):
 
 def compare_with_its_own(name, folder):
     model, words = architectures.build(name), tiny.tokenizer(template=None, wrap="$A <|im_end|>")
+    if model.config.model_type in (
+        "t5",
+        "longt5",
+        "switch_transformers",
+        "mbart",
+        "plbart",
+        "fsmt",
+    ):  # As checkpoints do.
+        model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id = 2
     model.generation_config.update(forced_eos_token_id=None, eos_token_id=2)
     rows = [{"prompt": q, "completion": a} for q, a in tiny.pairs(4)]
     trainer = build(model, folder, None, words, rows, temperature=0.0, eval_generate=True, learning_rate=0.0)
@@ -77,7 +86,12 @@ def compare_with_its_own(name, folder):
     total = count = 0
     for row in rows:
         batch = words([row["prompt"]], text_target=[row["completion"]], return_tensors="pt")
-        total += model(**batch).loss.item() * batch["labels"].numel()
+        if model.config.model_type == "fsmt":  # It does not shift the labels by itself.
+            batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(batch["labels"])
+        outputs = model(**batch)
+        is_plain = model.config.model_type != "prophetnet"  # Its own loss adds streams that `generate` never reads.
+        loss = outputs.loss if is_plain else torch.nn.functional.cross_entropy(outputs.logits[0], batch["labels"][0])
+        total += loss.item() * batch["labels"].numel()
         count += batch["labels"].numel()
     assert trainer.train().training_loss == pytest.approx(total / count, rel=1e-4)
 
