@@ -46,6 +46,8 @@ def workplace(zoo, tmp_path, monkeypatch):
             tiny.model("t5", layers=8).save_pretrained(tmp_path / name)
         else:
             shutil.copytree(zoo / folder, tmp_path / name)
+    tiny.save_head(tmp_path / "distilbert/distilbert-base-uncased-finetuned-sst-2-english", labels=["bad", "good"])
+    Dataset.from_dict({"text": [" ".join(pair) for pair in tiny.pairs(40)]}).to_csv(tmp_path / "data/sentences.csv")
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     tiny.chats(8).to_parquet(tmp_path / "trl-lib/Capybara/train.parquet")
     for name in ("train", "test"):
@@ -89,7 +91,7 @@ def test_commands_run(page, workplace):
         elif (words := own_command(line)) and words != ["check"]:  # `tests/cli/test_check.py` runs that.
             shorter = [] if words[0] in ("shrink", "report", "init", "copy", "generate") else ["--max_steps=1"]
             length = "max_completion_length" if words[0] == "distillation" else "max_new_tokens"
-            run(words + shorter + [f"--{length}=4"] * bool(shorter and words[0] not in ("embedding", "sft")))
+            run(words + shorter + [f"--{length}=4"] * bool(shorter and words[0] not in ("embedding", "classifier", "sft")))
 
 
 @pages_with("yaml")
