@@ -21,7 +21,7 @@ from datasets import Dataset, disable_progress_bars
 from sentence_transformers.sentence_transformer import losses
 
 import gkd_plus
-from gkd_plus.cli.shrink import shrink
+from gkd_plus.cli.shrink import Size, shrink
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -217,7 +217,7 @@ def main():
     source, task, sides = TASKS[given.task]
     rows, score = task(given.data, given.split)
     with tempfile.TemporaryDirectory() as folder:
-        shrink(source, student := f"{folder}/student", "2", None)
+        shrink(source, student := f"{folder}/student", Size(layers="2"))
         about = {"task": given.task, "side": given.side, "split": given.split}
         if given.side == "before":
             return print(json.dumps(about | {"score": score(student), "whole_model": score(source)}))

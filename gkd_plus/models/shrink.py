@@ -40,6 +40,21 @@ def recorded_layers(config: PreTrainedConfig, stack: str) -> list[int] | None:
     return record.get(stack)  # type: ignore[return-value]
 
 
+def keep_layers(config: PreTrainedConfig, chosen: dict[str, list[int]]) -> PreTrainedConfig:
+    """Changes the config to have only those of each stack, and records them."""
+    sizes = depths(config)
+    for stack, (owner, name) in _depth_fields(config).items():
+        setattr(owner, name, len(chosen[stack]))
+        for field, value in vars(owner).items() if stack == "layers" else ():
+            if isinstance(value, list | tuple) and _BY_NUMBER.fullmatch(field):
+                vars(owner)[field] = [place for place, layer in enumerate(chosen[stack]) if layer in value]
+            elif isinstance(value, list | tuple) and len(value) == sizes[stack] and _PER_LAYER.search(field):
+                vars(owner)[field] = [value[layer] for layer in chosen[stack]]
+    setattr(config, LAYER_MAP, {"format_version": 1, **chosen})
+    config.name_or_path = ""  # It is no longer that checkpoint, and must not be taken for it.
+    return config
+
+
 def shrink_model(
     teacher: PreTrainedModel, layers: int | Sequence[int], encoder_layers: int | Sequence[int] | None = None
 ) -> PreTrainedModel:
@@ -58,21 +73,12 @@ def shrink_model(
     if encoder_layers is not None and not teacher.config.is_encoder_decoder:
         raise ValueError("`encoder_layers` is for encoder-decoder models. Use `layers` alone.")
     wanted = {"layers": layers, "encoder_layers": layers if encoder_layers is None else encoder_layers}
-    sizes, config = depths(teacher.config), copy.deepcopy(teacher.config)
-    chosen = {stack: _choose(wanted[stack], size, stack) for stack, size in sizes.items()}
-    for stack, (owner, name) in _depth_fields(config).items():
-        setattr(owner, name, len(chosen[stack]))
-        for field, value in vars(owner).items() if stack == "layers" else ():
-            if isinstance(value, list | tuple) and _BY_NUMBER.fullmatch(field):
-                vars(owner)[field] = [place for place, layer in enumerate(chosen[stack]) if layer in value]
-            elif isinstance(value, list | tuple) and len(value) == sizes[stack] and _PER_LAYER.search(field):
-                vars(owner)[field] = [value[layer] for layer in chosen[stack]]
+    chosen = {stack: _choose(wanted[stack], size, stack) for stack, size in depths(teacher.config).items()}
+    config = keep_layers(copy.deepcopy(teacher.config), chosen)
     if hasattr(config, "num_decoder_layers") and len(chosen["layers"]) > len(chosen["encoder_layers"]):
         warnings.warn(
             "transformers' own `generate` fails on a T5 whose decoder is deeper than its encoder.", stacklevel=2
         )
-    setattr(config, LAYER_MAP, {"format_version": 1, **chosen})
-    config.name_or_path = ""  # It is no longer that checkpoint, and must not be taken for it.
 
     student = new_model_like(teacher, config)
     _copy_ties(teacher, student)

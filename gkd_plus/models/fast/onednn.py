@@ -20,17 +20,17 @@ _LEAST_WEIGHTS = 1 << 16  # oneDNN builds a kernel for each new shape, which a s
 
 
 class _PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = onednn_weight(linear.weight.data.contiguous(), _TYPICAL_ROWS), linear.bias
+        self.weight, self.bias = onednn_weight(layer.weight.data.contiguous(), _TYPICAL_ROWS), layer.bias
 
     def forward(self, hidden: Tensor) -> Tensor:
         return onednn_linear(hidden.float(), self.weight, self.bias)
 
 
-def for_few_rows(linear: nn.Linear) -> nn.Module:
+def for_few_rows(layer: nn.Linear) -> nn.Module:
     """For inference only. Where torch lacks the operators, the layer stays as it is."""
-    return _PackedLinear(linear) if suits_onednn(linear.weight) and not has_hooks(linear) else linear
+    return _PackedLinear(layer) if suits_onednn(layer.weight) and not has_hooks(layer) else layer
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -43,12 +43,16 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, layer.weight, layer.bias)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Inductor takes oneDNN's operator only with a constant weight.
     plain = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
-    if plain or not (suits_onednn(layer.weight) and suits_onednn(input)):
-        return F.linear(input, layer.weight, layer.bias)
+    if plain or not (suits_onednn(weight) and suits_onednn(input)):
+        return F.linear(input, weight, bias)
     # Autograd forbids changing a view in place if it was made inside a `Function`, so it is made here.
-    result = _Linear.apply(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias)
+    result = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias)
     return result if input.dim() == 2 else result.view(*input.shape[:-1], -1)
 
 
