@@ -8,6 +8,7 @@ from typing import Any, cast
 from ..data.formats import COLUMNS, FIXED_TEXTS
 from ..losses.divergences import FORMULAS, Divergence
 from ..losses.features import HIDDEN_LOSSES
+from ..quantization.grids import GRIDS
 from ..vision.reading import ImageReader
 from .declaring import option
 from .safe_config import SafeConfig
@@ -210,14 +211,21 @@ class TokenOptions(VisionOptions, HiddenOptions, TeacherKindOptions, TeacherName
         "{standard column: your column or a {template}}, and any [fixed text](data.md#other-column-names).",
         on_resume="ignore",
     )
+    quantization_aware: str | None = option(
+        None,
+        "Train through the rounding of [the export](export.md#training-for-the-export): `q4_0`, `int4` or `int8`.",
+        choices=(None, *GRIDS),
+    )
     save_merged_model: bool | None = option(
         None,
-        "With LoRA, `save_model` also writes the merged model to `merged/`. Default: if it has a new stop token.",
+        "With LoRA, `save_model` also writes the merged model to `merged/`. Default: if it has a new stop token, "
+        "or with `quantization_aware`.",
         on_resume="ignore",
     )
 
     def _check(self) -> None:
         checked_columns(self.dataset_columns)
+        self.quantization_aware = str(self.quantization_aware or "").lower().removeprefix("none") or None
         self.terms, given = _listed(self.terms, "terms"), str(self.micro_batch_tokens)
         if given.lower() == "none":  # A flag then unsets what a recipe has.
             self.micro_batch_tokens = None

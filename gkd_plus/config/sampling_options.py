@@ -15,8 +15,8 @@ from .safe_config import SafeConfig
 Config = TypeVar("Config", bound=SafeConfig)
 EVAL_METRICS = (
     "Task metrics for the student's samples: `answer_match`, `token_f1`, `exact_match`, `label_match`, `rouge1`, "
-    "`rouge2`, `rougeL`, `bleu`, `chrf`, `json_match`, `valid_json`, or your own function as `module:function`, "
-    "`file.py:function` or a callable."
+    "`rouge2`, `rougeL`, `bleu`, `chrf`, `json_match`, `valid_json`, `acceptance_rate`, or your own function as "
+    "`module:function`, `file.py:function` or a callable."
 )
 EVAL_GROUP_BY = "A column by whose values each of the `eval_metrics` is also given."
 

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..core._compat import empty_copy, keep_fused_forward, submodules
 from ..core.distributed import full_tensor, is_sharded, reshard
+from ..quantization.training import rounding_of
 from .fast.lora import is_plain_lora
 from .fast.onednn import for_few_rows
 
@@ -78,7 +79,7 @@ class _Copier:
     copies: dict[_Key, nn.Parameter] = field(default_factory=dict)  # Keeps weights tied.
 
     def module(self, module: nn.Module) -> nn.Module:
-        if not self.writable and _foldable(module):
+        if not self.writable and (_foldable(module) or (type(module) is nn.Linear and rounding_of(module))):
             return for_few_rows(self.folded(module))
         copy = empty_copy(module, keep_hooks=not self.sharded)
         if not self.writable:
@@ -111,14 +112,17 @@ class _Copier:
         return nn.Parameter(self.own[key], False)
 
     def folded(self, layer: lora.Linear) -> nn.Linear:
-        base = layer.base_layer
+        """With its adapter merged, and with any rounding of `quantization_aware`, for which a plain layer comes too."""
+        base = getattr(layer, "base_layer", layer)
         weight = full_tensor(base.weight)
         weight = weight.T if isinstance(base, Conv1D) else weight
         folded = weight.to(torch.float32, copy=True)  # It is never the base weight, which a refresh would overwrite.
-        for name in layer.active_adapters:
+        for name in getattr(layer, "active_adapters", ()):
             if name in layer.lora_A:
                 down, up = (full_tensor(part[name].weight).float() for part in (layer.lora_A, layer.lora_B))
                 folded.addmm_(up, down, alpha=layer.scaling[name])
+        if rounding := rounding_of(layer):
+            folded = rounding.grid(folded.to(weight.dtype))
         linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         linear.weight = self.owned((id(layer), None), folded, self.linear_dtype or weight.dtype)
         if base.bias is not None:

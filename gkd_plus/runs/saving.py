@@ -42,6 +42,8 @@ class StudentSaving(Publishing):
     def _wants_merged(self, model: PeftModel, folder: Path) -> bool:
         if self.args.save_merged_model is not None:
             return self.args.save_merged_model
+        if self.args.quantization_aware:  # It was trained through the weights as they merge in this dtype.
+            return True
         if self._export is None or not self._export.has_new_stop_token or model.active_peft_config.is_prompt_learning:
             return False
         note(f"An adapter cannot bring its new stop token along, so load the student from {folder / 'merged'}.")

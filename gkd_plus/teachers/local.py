@@ -21,6 +21,7 @@ from ..losses.targets import Projection
 from ..models.replica import inference
 from ..models.scoring import Scorer
 from ..models.tying import without_peft
+from ..quantization.training import unrounded
 from ..types import EVERYTHING, FILLER, LOGITS, Layout, Row, Scores, Teacher
 from ..vision.image_inputs import ImageInputs
 
@@ -35,8 +36,10 @@ class Borrowed(nn.Module):
         self.config, self.as_base = student.config, as_base
         vars(self)["student"] = student  # Not a submodule: `eval()` or `to()` on this must not reach the student.
 
-    def scope(self) -> AbstractContextManager[None]:
-        return adapters_off(self.student) if self.as_base else nullcontext()
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with adapters_off(self.student) if self.as_base else nullcontext(), unrounded(self.student):
+            yield
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self.scope():

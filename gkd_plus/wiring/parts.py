@@ -22,6 +22,7 @@ from ..micro_batches.by_tokens import ByTokens
 from ..models.fast.choice import quicken_student
 from ..models.scoring import Scorer
 from ..models.tying import without_peft
+from ..quantization.training import train_through
 from ..rollouts.dataset import DatasetRollout
 from ..rollouts.reused import ReusedRollout
 from ..rollouts.sampled import SampledRollout
@@ -146,6 +147,8 @@ def loaded_with(plan: Plan, student: PreTrainedModel, accelerator: Accelerator) 
 def build_parts(plan: Plan, loaded: Loaded, router_weight: float = 0.0, teacher: Teacher | None = None) -> Parts:
     """All ranks must call this. A `teacher` that is built already takes the place of the plan's."""
     args, student, tally = plan.args, loaded.student, Tally(plan.args.device)
+    if args.quantization_aware:
+        train_through(student, args.quantization_aware)
     quicken_student(args, student, loaded.accelerator)
     layout = choose_layout(plan, student, "student", bool(router_weight), plan.student.image_inputs)
     loaded.log = tally.add

@@ -18,7 +18,9 @@ from ..models.loading.compatibility import check_all, describe
 from ..models.loading.identity import are_one_model
 from ..models.loading.languages import apply_languages
 from ..models.loading.templates import apply_tokenizer_options
-from ..models.loading.weights import loading_kwargs
+from ..models.loading.weights import loading_kwargs, skeleton
+from ..quantization.grids import grid_of
+from ..quantization.training import refuse_unless_roundable
 from ..rollouts.custom import CustomRollout
 from ..rollouts.reused import ReusedSpec
 from ..rollouts.rewarded import RewardedSpec
@@ -117,6 +119,10 @@ def _plan_own_code(plan: Plan) -> None:
 
 def _plan_step(plan: Plan) -> None:
     args, notes = plan.args, plan.compatibility.notes
+    if args.quantization_aware:
+        grid_of(args.quantization_aware)
+        model = skeleton(plan.student.config, trust_remote_code=args.trust_remote_code)
+        refuse_unless_roundable(model, args.quantization_aware)
     plan.terms = [spec for kind in TERMS for spec in kind.read(plan)]
     plan.rollouts = [spec for kind in ROLLOUTS for spec in kind.read(plan)]
     specs: list[StepSpec] = [*plan.rollouts, *plan.terms]
@@ -126,7 +132,7 @@ def _plan_step(plan: Plan) -> None:
             plan.require(need, option)
     notes += unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER * (not plan.has_teacher))
     notes += unused_options(args, OF_A_PLAN, plan)
-    learns_otherwise = args.ce_weight or args.terms or plan.rewards
+    learns_otherwise = args.ce_weight or args.terms or plan.rewards or args.quantization_aware
     if plan.has_teacher and not learns_otherwise and all(_is_student(plan, each) for each in plan.sources):
         notes.append(
             "Warning: the teacher is the student, and sees the same input, so the student can learn nothing. Name "

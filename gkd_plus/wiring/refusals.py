@@ -45,6 +45,11 @@ class WholeRun(Spec):
         ),
         "`align_tokenizers` works with causal models only. Train on the teacher's text from `gkd-plus generate` "
         "instead.": lambda _, plan: plan.is_seq2seq and any(entry.align_tokenizers for entry in plan.entries),
+        "`quantization_aware` is for causal students of text, which sample without vLLM. Leave it out, or leave out "
+        "`use_vllm`.": lambda _, plan: (
+            plan.args.quantization_aware
+            and (plan.is_seq2seq or plan.student.takes_images or getattr(plan.args, "use_vllm", False))
+        ),
         "Only a causal student can call tools.": lambda _, plan: (
             plan.is_seq2seq and (plan.options.tools or plan.options.environment_factory)
         ),

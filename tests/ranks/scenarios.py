@@ -469,6 +469,13 @@ def completions_callback(at):
     return {"text": [ord(character) for row in callback.table for character in row[2]]}
 
 
+def quantization_aware_lora_from_its_own_base(at):
+    options = {"quantization_aware": "int8", "teacher_model_kind": "base", "lmbda": 0.5, "temperature": 0.0}
+    return outcome(
+        at.gkd(teacher=None, trainer=at.lora(), max_steps=1, gradient_accumulation_steps=2, **options), False
+    )
+
+
 def embedding_pairs(at):
     """Two forward passes before one backward, with uneven numbers of hard negatives and a repeated answer."""
     rows = [{"question": q, "answer": a, "negatives": [q + a] * (i % 3)} for i, (q, a) in enumerate(tiny.pairs(8))]
@@ -527,6 +534,7 @@ EQUAL = [
     stream,
     rank_without_supervision,
     packed_sft,
+    quantization_aware_lora_from_its_own_base,
     micro_batches_neither_read_nor_talk,
     logits_never_exceed_one_block,
     a_subclass_with_its_own_loss_and_keys,

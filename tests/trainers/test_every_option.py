@@ -48,6 +48,7 @@ TESTED_IN = {
     "tests/teachers": "teacher_model_name_or_path teacher_model_server_url",
     "tests/alignment": "align_tokenizers",
     "tests/data": "dataset_columns",
+    "tests/shipping": "quantization_aware",
     "tests/defaults": "completion_only_loss",
     "tests": """padding_free pad_to_multiple_of disable_dropout chat_template_kwargs chat_template_path eos_token
         trust_remote_code router_aux_loss_coef shuffle_dataset log_completions cache_implementation

@@ -1,0 +1,1 @@
+"""The grids that a student is exported on, and training through them."""
