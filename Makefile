@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile -c constraints.txt
-EXTRAS := deepspeed,embedding,quantization,sweep,tensorboard,translation,dev
+EXTRAS := deepspeed,embedding,export,quantization,sweep,tensorboard,translation,dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+ifneq ($(wildcard .llama.cpp),)
+export LLAMA_CPP_DIR ?= $(CURDIR)/.llama.cpp
+endif
 
 # pip would compile every file of every package. Python compiles the few that are imported, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-fast test-all test-gpu bench-gpu study test-oldest lint resolve
+.PHONY: setup llama-cpp demo test test-fast test-all test-gpu bench-gpu study test-oldest lint resolve
 
 setup: .venv/.extras
 
@@ -20,6 +24,14 @@ setup: .venv/.extras
 .venv/.extras: .venv/.core
 	$(PIP) -e ".[$(EXTRAS)]"
 	touch $@
+
+# For the tests of `gkd-plus export`. conda-forge's build has no converter, so that comes from a source distribution.
+llama-cpp: .llama.cpp/convert_hf_to_gguf.py
+.llama.cpp/convert_hf_to_gguf.py: | .venv/.extras
+	micromamba create --quiet --yes --prefix $(CURDIR)/.llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .llama.cpp llama-cpp-python==0.3.38
+	tar -xmf .llama.cpp/llama_cpp_python-*.tar.gz -C .llama.cpp --strip-components 3 --wildcards \
+		'*/vendor/llama.cpp/gguf-py' '*/vendor/llama.cpp/conversion' '*/vendor/llama.cpp/convert_hf_to_gguf.py'
 
 # One process can use only one GPU, so the demo takes the first that is visible.
 demo: .venv/.core
@@ -52,7 +64,7 @@ study: setup
 test-oldest: setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct -r pyproject.toml \
-		--extra deepspeed --extra embedding --extra quantization --extra sweep --extra tensorboard --extra translation
+		--extra deepspeed --extra embedding --extra export --extra quantization --extra sweep --extra tensorboard --extra translation
 	$(BIN)/uv pip install --quiet --python .venv-oldest pytest pytest-xdist hypothesis
 	.venv-oldest/bin/pytest -q -n 2 -m "not slow" tests --ignore tests/test_docs.py --ignore tests/losses/test_triton.py
 

@@ -32,13 +32,13 @@ from .measuring import check_further_rows
 from .memory import Work, as_one, estimate, measure
 from .recipes.arguments import get_peft_config
 from .recipes.recipe import Recipe
-from .recipes.stages import GENERATE, Stage
+from .recipes.stages import Stage
 from .staged import checked_stages, naming
 
 
 def inspect_stages(stages: list[Stage], rows: int, ranks: int) -> None:
     barred = checked_stages(stages, before=use_one_gpu)
-    for stage in (each for each in stages if each.job not in (GENERATE, "embedding")):
+    for stage in (each for each in stages if each.trains and each.job not in ("embedding", "classifier")):
         print(f"\n{stage.title}")
         recipe = stage.outline()
         recipe.barred = barred

@@ -67,11 +67,23 @@ def _parser() -> argparse.ArgumentParser:
     tools["eval"].add_argument("--student", help="the saved student (default: the recipe's output_dir)")
     text = "write a teacher's answers to a file of prompts, as JSONL to train on"
     add_generate_options(commands.add_parser("generate", help=text, description=text, allow_abbrev=False))
-    shrink = commands.add_parser("shrink", help="make a student from some of a teacher's layers")
+    text = "make a student from some of a teacher's layers, or by pruning it to a size"
+    shrink = commands.add_parser("shrink", help=text, description=text, allow_abbrev=False)
     shrink.add_argument("teacher")
     shrink.add_argument("output_dir")
-    shrink.add_argument("--layers", required=True, help="a count such as 2, or a list from 0 such as 0,3,5")
+    shrink.add_argument("--layers", help="a count such as 2, or a list from 0 such as 0,3,5")
     shrink.add_argument("--encoder_layers", help="the same for an encoder (default: as --layers)")
+    shrink.add_argument("--parameters", help="prune layers and widths to about this size, such as 90M")
+    shrink.add_argument("--data", help="with --parameters: rows of your task, on which importance is measured")
+    shrink.add_argument("--dataset_columns", help="your own column names, as JSON")
+    shrink.add_argument("--rows", type=int, default=128, help="how many of them are used (default: 128)")
+    text = "write a run's student for llama.cpp, Ollama, vLLM or transformers, and score what was written"
+    export = commands.add_parser("export", help=text, description=text, allow_abbrev=False)
+    export.add_argument("run_dir", type=Path)
+    export.add_argument("--format", required=True, type=str.lower, choices=("gguf", "hf"))
+    text = "for gguf any of llama.cpp's types, such as q4_0 or q8_0, and for hf int4 or int8. Each gives an export"
+    export.add_argument("--quantize", nargs="+", default=[None], help=text)
+    export.add_argument("--output", type=Path, help="default: RUN_DIR/exports/NAME-TYPE")
     report = commands.add_parser("report", help="write an HTML page about a run, or one that compares several")
     report.add_argument("run_dir", type=Path, nargs="+")
     report.add_argument("--output", type=Path, help="default: RUN_DIR/report.html, or comparison.html for several")
@@ -115,7 +127,7 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"
     # Imported only now, so that help, usage errors and reports do not wait for torch.
     from ..core.distributed import leave_the_other_ranks
-    from . import check, generate, init, shrink
+    from . import check, export, generate, init, shrink
 
     if options.command in (*_TRAINING, *_ON_RECIPES):
         _run_recipe(options, rest)
@@ -126,8 +138,11 @@ def _run_with_torch(options: argparse.Namespace, rest: list[str]) -> None:
         generate.generate(options)
     elif options.command == "check":
         check.check(options.use_cpu)
+    elif options.command == "export":
+        export.export(options.run_dir, options.format, options.quantize, options.output)
     else:
-        shrink.shrink(options.teacher, options.output_dir, options.layers, options.encoder_layers)
+        size = shrink.Size(options.layers, options.encoder_layers, options.parameters, options.rows)
+        shrink.shrink_on_file(options.teacher, options.output_dir, size, options.data, options.dataset_columns)
     atexit.register(leave_the_other_ranks)  # Not after an error, when it could wait for ranks that are still at work.
 
 
@@ -158,7 +173,7 @@ def _run_recipe(options: argparse.Namespace, rest: list[str]) -> None:
         else:
             train.train(recipe)
     elif command == "eval":
-        evaluate.evaluate(stages[-1].recipe(), options.student)
+        evaluate.evaluate([each for each in stages if each.trains][-1].recipe(), options.student)
     elif command == "inspect":
         inspection.inspect_stages(stages, options.rows, options.ranks)
     elif command == "cache":

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from accelerate.utils.memory import clear_device_cache
-from datasets import Dataset
 from transformers import TrainerCallback, TrainingArguments
 
 from ..answering.questions import Question, questions
-from ..core.distributed import gathered, main_first, note, on_first_rank, together, world_size
+from ..core._compat import outside_student_sharding
+from ..core.distributed import gathered, main_first, note, on_first_rank, rank, together, world_size
 from ..core.formats import read_versioned, versioned
-from ..data.formats import TEACHERS_ANSWER, cells_of
-from ..data.held_out import key_of, keys_of
+from ..data.formats import TEACHERS_ANSWER
+from ..data.held_out import key_of
 from ..data.messages import Message
 from ..output.folder import RunFolder
 from ..output.lock import locked
@@ -23,10 +24,10 @@ from .cache import fill_cache
 from .generate import check_options, write_answers
 from .generate_options import generate_options
 from .recipes.recipe import Recipe
-from .recipes.stages import GENERATE, Stage
+from .recipes.stages import EXPORT, FILE, GENERATE, SHRINK, Stage
+from .shipping_stages import check_stage, export_stage, score_stages, shrink_stage
 from .train import check, conclude, train_and_save
 
-FILE = "gkd_plus_stage.json"
 _CHANGE_NO_WEIGHT = ("require", "forgetting_check")
 
 
@@ -41,14 +42,31 @@ def naming(stage: Stage) -> Iterator[None]:
 def run_stages(stages: list[Stage]) -> None:
     barred, earlier_run = checked_stages(stages), ""
     with on_first_rank(locked(stages[-1].folder / "stages", "output_dir")):
-        for stage in stages:
+        for stage in (each for each in stages if each.job != EXPORT):
             with naming(stage):
                 if stage.job == GENERATE:
                     _generate(stage, stages[stage.number], barred)
+                elif stage.job == SHRINK:
+                    following = next(each for each in stages[stage.number :] if each.trains)
+                    earlier_run = shrink_stage(stage, _outline(following, barred), earlier_run)
                 else:
                     recipe, earlier_run = _train(stage, barred, earlier_run)
             clear_device_cache(garbage_collection=True)
         conclude(recipe, measures=True)
+    if rank() == 0:  # The others do not wait, since a conversion may take longer than a collective call can.
+        with outside_student_sharding():
+            score_stages(stages, recipe)
+            for stage in (each for each in stages if each.job == EXPORT):
+                with naming(stage):
+                    export_stage(stage)
+
+
+def _outline(stage: Stage, barred: frozenset[str]) -> Recipe:
+    """With its data open."""
+    recipe = stage.outline()
+    recipe.barred = barred
+    recipe.datasets()
+    return recipe
 
 
 def checked_stages(
@@ -56,7 +74,7 @@ def checked_stages(
 ) -> frozenset[str]:
     """Refuses what can be seen before any stage has run, and returns the prompts that any of them evaluates on."""
     barred = chosen_on = frozenset[str]()
-    for stage in (each for each in stages if each.job != GENERATE):
+    for stage in (each for each in stages if each.trains):
         with naming(stage):
             recipe = stage.outline()
             before(recipe.args)
@@ -74,6 +92,9 @@ def checked_stages(
             check_options(generate_options(stage.options, stage.answers))
             if world_size() > 1:
                 raise ValueError("It runs in one process. On several ranks, let a training stage set `seq_kd` instead.")
+    for stage in (each for each in stages if each.job in (SHRINK, EXPORT)):
+        with naming(stage):
+            main_first(partial(check_stage, stage))
     return barred
 
 
@@ -86,9 +107,8 @@ class _WholeRow(Question):
 
 def _generate(stage: Stage, following: Stage, barred: frozenset[str]) -> None:
     note(f"{stage.title} writes to {stage.answers}.")
-    recipe, options = following.outline(), generate_options(stage.options, stage.answers)
-    recipe.barred = barred
-    rows, columns = recipe.datasets()[0], recipe.args.dataset_columns
+    recipe, options = _outline(following, barred), generate_options(stage.options, stage.answers)
+    rows, columns = recipe.rows.train, recipe.args.dataset_columns
     write_answers(options, lambda: (_WholeRow(**vars(x)) for x in questions(rows, columns, options.num_generations)))
 
 
@@ -120,11 +140,8 @@ def _opened(stage: Stage, barred: frozenset[str]) -> Recipe:
 
 def _train(stage: Stage, barred: frozenset[str], earlier_run: str) -> tuple[Recipe, str]:
     recipe = _opened(stage, barred)
-    training = recipe.rows.train
     options = {name: value for name, value in stage.options.items() if name not in _CHANGE_NO_WEIGHT}
-    is_table = isinstance(training, Dataset)
-    data = main_first(lambda: keys_of(training, lambda row: key_of(cells_of(row))) if is_table else [])
-    inputs = key_of(options, data, earlier_run)
+    inputs = key_of(options, recipe.rows.training_keys(), earlier_run)
     stored = gathered([read_versioned(stage.folder / FILE) or {}])[0]
     goes_on = stored.get("inputs") == inputs
     record = _Record(stage.folder, inputs, stored["run"] if goes_on else gathered([uuid4().hex])[0])

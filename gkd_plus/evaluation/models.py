@@ -17,6 +17,7 @@ from ..generation.settings import Sampling, derived_seed
 from ..generation.student import Snapshot
 from ..losses.divergences import Divergence
 from ..losses.single_pass import single_pass_loss
+from ..metrics.functions import ACCEPTANCE
 from ..output.folder import RunFolder
 from ..report.stored import Stored, write_costs, write_samples
 from ..rollouts.tools import ToolUse
@@ -29,6 +30,7 @@ from .samples import SHOWN, Judged, Task, evaluate, means
 @dataclass
 class _JudgeEachToken(OverTargets):
     divergence: Divergence
+    drafts_at: float | None  # The temperature of speculative decoding, if that is measured.
     values: list[Judged] = field(default_factory=list)
 
     reads = needs = frozenset({LOGITS})
@@ -37,7 +39,13 @@ class _JudgeEachToken(OverTargets):
         total, each = single_pass_loss(student.projection, teacher.logits, self.divergence)
         assert teacher.logits is not None
         preferred = teacher.logits.likeliest(len(each), student.projection.vocab, each.device)
-        self.values = list(map(Judged, each[:, 0].tolist(), preferred.tolist()))
+        accepted = [None] * len(each)
+        if self.drafts_at is not None:
+            distance = single_pass_loss(
+                student.projection, teacher.logits, Divergence("tvd", temperature=self.drafts_at)
+            )
+            accepted = (1 - distance[1][:, 0] / self.drafts_at**2).tolist()
+        self.values = list(map(Judged, each[:, 0].tolist(), preferred.tolist(), accepted))
         return total / count, {}
 
 
@@ -106,7 +114,8 @@ class Evaluation:
 
     @torch.no_grad()
     def _judged(self, sampled: list[Row]) -> list[list[Judged]]:
-        term = _JudgeEachToken(self.divergence)
+        is_draft = any(metric.name == ACCEPTANCE for metric in self.plan.metrics)
+        term = _JudgeEachToken(self.divergence, (self.plan.options.eval_temperature or 1.0) if is_draft else None)
         judge = self.step.for_evaluation([term])
         judge.expect(sampled)
         with self.loaded.accelerator.autocast():

@@ -1,5 +1,6 @@
 """Evaluation on a model's own samples. It needs no trainer: only something that answers rows, and the metrics."""
 
+import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,11 +10,11 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from ..core.distributed import gathered, together
-from ..metrics.functions import Metric, Sample, sample_of
+from ..metrics.functions import ACCEPTANCE, Metric, OwnMetric, Sample, sample_of
 from ..metrics.json_fields import field_names, field_scores
 from ..metrics.labels import MACRO_F1
 from ..metrics.text import behaviour, reference_scores, without_reasoning
-from ..report.results import confusion_of, corpus_score_of
+from ..report.results import OVER_TOKENS, confusion_of, corpus_score_of
 from ..report.stored import Stored
 from ..types import Row
 
@@ -28,6 +29,7 @@ class Judged(NamedTuple):
 
     divergence: float
     preferred: int  # Its own likeliest token there, or -1 if that is not known.
+    acceptance: float | None = None  # The chance that it accepts the student's draft there.
 
 
 Sampler = Callable[[Sequence[Row]], list[Row]]  # The same rows, each with a model's answer.
@@ -67,6 +69,8 @@ def evaluate(
         with together():  # A user's function may raise on one rank alone.
             scored = zip(rows, samples, _scores(samples, metrics, task), judged, strict=True)
             own = [_record(*each, task, number=len(records)) for each in scored]
+        for record, sample in zip(own, samples, strict=True) if any(isinstance(x, OwnMetric) for x in metrics) else ():
+            record["columns"] = json.loads(json.dumps(sample.columns, default=str))  # To score an export with.
         records += gathered(own)
     for record in records[SHOWN:]:
         record.pop("tokens", None)
@@ -89,11 +93,11 @@ def means(records: Sequence[Stored], by_group: Sequence[str]) -> dict[str, float
 
 
 def _means(records: Sequence[Stored]) -> dict[str, float]:
-    """Over tokens for the divergence, and over rows for the rest. One that covers only some rows says how many."""
+    """One that covers only some rows says how many."""
     weighted: dict[str, list[tuple[float, float]]] = {}
     for scores in (record["scores"] for record in records):
         for key, value in scores.items():
-            weighted.setdefault(key, []).append((value, scores["length"] if key == "divergence" else 1))
+            weighted.setdefault(key, []).append((value, scores["length"] if key in OVER_TOKENS else 1))
     found = {key: sum(v * w for v, w in pairs) / sum(w for _, w in pairs) for key, pairs in weighted.items()}
     return found | {f"{key}_rows": len(pairs) for key, pairs in weighted.items() if len(pairs) < len(records)}
 
@@ -115,8 +119,19 @@ def _record(
     """`number` is that of the records before this row's batch."""
     divergence = [each.divergence for each in judged]
     scores |= {"divergence": sum(divergence) / len(sample.ids)} if divergence else {}
-    record: Stored = {"prompt": task.tokenizer.decode(row.prompt), "question": sample.question}
-    record |= {"completion": sample.completion, "reference": sample.reference or "", "scores": scores}
+    accepted = [each.acceptance for each in judged if each.acceptance is not None]
+    scores |= {ACCEPTANCE: statistics.fmean(accepted)} if accepted else {}
+    record: Stored = {
+        "prompt": task.tokenizer.decode(row.prompt),
+        "prompt_ids": row.prompt,
+        "question": sample.question,
+    }
+    record |= {
+        "completion": sample.completion,
+        "ids": sample.ids,
+        "reference": sample.reference or "",
+        "scores": scores,
+    }
     if task.group_of is not None:
         record["group"] = task.group_of(row)
     if judged and all(each.preferred >= 0 for each in judged):

@@ -21,6 +21,7 @@ from ..types import Row
 from . import text, translation
 
 Function = Callable[..., Sequence[float | None]]
+ACCEPTANCE = "acceptance_rate"
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "references")
 _NO_EXTRAS: Mapping[str, Any] = MappingProxyType({})
 
@@ -77,6 +78,8 @@ class BuiltIn:
     name: str
 
     def scores(self, samples: Sequence[Sample], extras: Mapping[str, Any] = _NO_EXTRAS) -> list[float | None]:
+        if self.name == ACCEPTANCE:  # The teacher gives it, as it judges each token.
+            return [None] * len(samples)
         if self.name == "valid_json":
             return [text.valid_json(each.answer) for each in samples]
         compare = text.COMPARISONS[self.name]
@@ -85,7 +88,7 @@ class BuiltIn:
         ]
 
 
-BUILT_IN = (*text.COMPARISONS, "valid_json")
+BUILT_IN = (*text.COMPARISONS, "valid_json", ACCEPTANCE)
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,8 @@ def resolve_metrics(specs: Sequence[str] | None) -> list[Metric]:
 def resolve_rewards(specs: Sequence[str] | None) -> list[Metric]:
     rewards = [_resolved(spec, "reward_funcs", "reward function") for spec in specs or ()]
     names = [each.name for each in rewards]
+    if ACCEPTANCE in names:
+        raise ValueError(f"`{ACCEPTANCE}` is no reward. To train for it, set `divergence: tvd`.")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"Two reward functions are named `{repeated[0]}`, which names their logs. Rename one.")
     return rewards

@@ -14,6 +14,7 @@ from ..output.folder import RunFolder
 from .charts import charts
 from .collapse import CollapseWatch
 from .results import Column, Run, read_run
+from .steps import steps_table
 from .stored import Stored
 from .trials import Sweep
 from .verdict import verdict
@@ -55,6 +56,7 @@ def _page(runs: list[Run], drawn: list[Run], sweep: Sweep | None = None) -> str:
         drawn=drawn,
         sweep=sweep,
         verdict=verdict(runs[0]),
+        steps=steps_table(runs[0]),
         no_label=NO_LABEL,
         metrics=list(dict.fromkeys(name for run in runs for name in run.task_metrics)),
         differences=_differences(runs),

@@ -11,10 +11,11 @@ from ..metrics import json_fields, translation
 from ..metrics.direction import lower_is_better
 from ..metrics.labels import MACRO_F1, Confusion, confusion
 from .scores import Score, score_of
-from .stored import FORGETTING, Stored, read_costs, read_models, read_samples
+from .stored import FORGETTING, Stored, read_costs, read_models, read_samples, read_steps
 
 BEHAVIOUR = ("stop_rate", "length", "repetition", "divergence")  # Measures of a sample that say nothing of the task.
 TEXT_METRICS = ("answer_match", "exact_match", "rougeL", "rouge1", "rouge2")  # A stored run may have them unasked.
+OVER_TOKENS = ("divergence", "acceptance_rate")  # Their means are over tokens, and all others over rows.
 _STATE = "trainer_state.json"
 
 
@@ -72,7 +73,7 @@ class Column:
             return Score(self.confusion.macro_f1, *self.confusion.macro_f1_interval())
         if not (values := self.values(metric)):
             return None
-        score = score_of(values, self.values("length") if metric == "divergence" else None)  # Over tokens, as logged.
+        score = score_of(values, self.values("length") if metric in OVER_TOKENS else None)
         score = corpus_score_of(self.rows, metric) or score
         coverage = f"{len(values):,} of {len(self.rows):,} rows" if len(values) < len(self.rows) else ""
         return replace(score, coverage=coverage)
@@ -87,6 +88,7 @@ class Run:
     sets: dict[str, "Run"] = field(default_factory=dict)  # The same models on each further evaluation set.
     forgetting: Column | None = None  # The student on prompts outside the task.
     costs: Stored = field(default_factory=dict)  # By role.
+    steps_taken: Stored = field(default_factory=dict)  # By the name of a stage or of an export.
 
     @property
     def steps(self) -> int:
@@ -158,12 +160,21 @@ def read_run(
     columns = _columns(found, models.get("saved_step"))
     if history is None:
         history = _history(folder)
-    if history is None and not columns:
+    if history is None and not columns and not read_steps(folder):
         raise ValueError(f"{folder} has no {_STATE}. Give a run's `output_dir`, after `trainer.save_state()`.")
     sets = _further_sets(found)
     forgetting = next(iter(sets.pop(FORGETTING, ())), None)
     further = {name: Run(name, [], models, own) for name, own in sets.items()}
-    return Run(folder.resolve().name, history or [], models, columns, further, forgetting, read_costs(folder))
+    return Run(
+        folder.resolve().name,
+        history or [],
+        models,
+        columns,
+        further,
+        forgetting,
+        read_costs(folder),
+        read_steps(folder),
+    )
 
 
 def _further_sets(found: list[Stored]) -> dict[str, list[Column]]:

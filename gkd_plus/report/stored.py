@@ -8,6 +8,7 @@ from ..core.formats import read_versioned, versioned
 from ..output.folder import RunFolder
 
 SAMPLES, MODELS, COSTS = "samples", "gkd_plus_models.json", "gkd_plus_costs.json"
+STEPS = "gkd_plus_steps.json"
 FORGETTING = "forgetting"  # The set of prompts outside the task, whose references are the base's answers.
 
 Stored = dict[str, Any]
@@ -45,6 +46,18 @@ def write_costs(run: Path, role: str, costs: Stored) -> None:
 
 def read_costs(run: Path) -> Stored:
     return _read(run / COSTS) or {}
+
+
+def write_step(run: Path, name: str, line: Stored) -> None:
+    """The scores and costs of a stage's student, or of an export."""
+    folder = RunFolder(run)
+    folder.go_on()
+    with folder.writing() as place:
+        (place / STEPS).write_text(versioned({"steps": read_steps(run) | {name: line}}))
+
+
+def read_steps(run: Path) -> Stored:
+    return (_read(run / STEPS) or {}).get("steps", {})  # type: ignore[no-any-return]
 
 
 def _read(path: Path) -> Stored | None:

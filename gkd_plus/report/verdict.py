@@ -12,7 +12,11 @@ def verdict(run: Run) -> list[str]:
     if student is None or not student.values(run.metric):
         return []
     others = {"its base": run.column("base"), "the teacher": run.column("teacher")}
-    compared = [_compared(student, other, name, run.metric) for name, other in others.items() if other]
+    compared = [
+        _compared(student, other, name, run.metric)
+        for name, other in others.items()
+        if other and other.values(run.metric)
+    ]
     groups = [_worst_groups(run), _small_groups(run)]
     sets = [f'On "{name}": {gain}' for name, each in run.sets.items() if (gain := _gain(each))]
     return list(filter(None, [_gain(run), *compared, *groups, *sets, _forgetting(run), _costs(run)]))

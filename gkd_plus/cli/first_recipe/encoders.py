@@ -10,6 +10,8 @@ from ...data.sources import has_splits, load_source
 from ...encoders.classifier import TEXT, prepare_texts
 from ...encoders.tasks import task_of
 from ...models.loading.compatibility import describe
+from ...models.loading.hub import find_file
+from ...models.loading.kinds import head_of
 from .columns import guessed_columns
 
 Line = tuple[str, object, str]  # A key, its value, and why.
@@ -43,5 +45,10 @@ def encoder_lines(job: str, teacher: str, source: str, given: Any) -> list[Line]
     lines: list[Line] = [("dataset_columns", columns, "Check that these are the right ones.")] if columns else []
     if not (has_splits(source) and load_source(source, "test")) and len(rows) >= 10:
         lines.append(("test_split_size", min(1000, len(rows) // 10), "So many rows are held out."))
-    lines += [("learning_rate", 1e-4, ""), ("per_device_train_batch_size", _BATCH, "")]
+    if job == "embedding" and find_file(teacher, "config.json", None) and head_of(describe(teacher, None).config):
+        lines += [
+            ("divergence", "forward_kl", ""),
+            ("distill_temperature", 4.0, "A cross-encoder's scores lie far apart."),
+        ]
+    lines += [("learning_rate", 1e-4 if job == "classifier" else 2e-4, ""), ("per_device_train_batch_size", _BATCH, "")]
     return [*lines, ("num_train_epochs", epochs, f"About {epochs * len(rows) // _BATCH:,} steps.")]

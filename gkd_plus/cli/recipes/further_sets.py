@@ -38,12 +38,15 @@ def is_given(forgetting_check: object) -> bool:
     return str(forgetting_check).lower() not in ("none", "false", "")
 
 
+def general_questions() -> list[str]:
+    return (files(__package__) / "outside_prompts.txt").read_text(encoding="utf-8").splitlines()
+
+
 def outside_prompts(given: object, split: str) -> list[dict[str, object]]:
     """From `forgetting_check`. They have no answers, so that the base's own stand in."""
     if not is_given(given):
         return []
     if str(given).lower() == "true":
-        text = (files(__package__) / "outside_prompts.txt").read_text(encoding="utf-8")
-        return [{"question": line} for line in text.splitlines()]
+        return [{"question": line} for line in general_questions()]
     asked = [each.turns for each in questions(_opened(str(given), split, "forgetting_check"), None, 1)]
     return [{"messages": turns} if turns[1:] else {"question": turns[0]["content"]} for turns in asked]

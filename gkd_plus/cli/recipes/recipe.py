@@ -18,7 +18,7 @@ from ...data.prepare import Rows
 from ...data.sources import load_source
 from ...evaluation.bounds import Bounds, check_bounds, read_bounds
 from ...evaluation.checks import check_best_metric, check_own_metrics, sample_names
-from ...metrics.functions import resolve_metrics
+from ...metrics.functions import ACCEPTANCE, resolve_metrics
 from ...models.loading.adapters import CONFIG as ADAPTER
 from ...models.loading.compatibility import describe
 from ...models.loading.hub import find_file
@@ -153,6 +153,8 @@ class Recipe:
 
     def check_metrics(self, plan: Plan, held_out: Rows | None) -> None:
         check_own_metrics(plan, held_out)
+        if ACCEPTANCE in self.metrics and not plan.has_teacher:
+            raise ValueError(f"`{ACCEPTANCE}` needs the model that will check the drafts. Name it as the teacher.")
         generates = getattr(self.args, "predict_with_generate", False)
         check_best_metric(plan, held_out, PREDICTION_METRICS if generates else ())
 

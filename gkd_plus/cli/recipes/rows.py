@@ -5,8 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from datasets import Dataset
+
 from ...core.distributed import main_first, note
-from ...data.held_out import Key, prompt_key
+from ...data.formats import cells_of
+from ...data.held_out import Key, key_of, keys_of, prompt_key
 from ...data.mixture import load_mixture
 from ...data.pairs import NAMES, SENTENCE
 from ...data.prepare import Rows
@@ -32,6 +35,11 @@ class RecipeRows:
     held_out: frozenset[str] = frozenset()
     choosing: frozenset[str] = frozenset()  # Some of those.
     barred: frozenset[str] = frozenset()  # Others that are kept out of training.
+
+    def training_keys(self) -> list[str]:
+        """A checksum of each row, unless they are a stream. All ranks must call this."""
+        is_table = isinstance(self.train, Dataset)
+        return main_first(lambda: keys_of(self.train, lambda row: key_of(cells_of(row))) if is_table else [])
 
 
 def open_rows(recipe: "Recipe", scored_run: Path | None) -> RecipeRows:

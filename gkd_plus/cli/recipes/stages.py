@@ -12,7 +12,9 @@ from .parser import is_true, words_of
 from .recipe import JOBS, Recipe, parser_of, recipe_of
 
 Options = dict[str, Any]
-GENERATE = "generate"
+FILE = "gkd_plus_stage.json"
+GENERATE, SHRINK, EXPORT = "generate", "shrink", "export"
+_OWN_OPTIONS = {SHRINK: ("parameters", "rows", "layers", "encoder_layers"), EXPORT: ("format", "quantize", "output")}
 # The recipe's options that `gkd-plus generate` has too, with its names for them.
 _FOR_GENERATE = {
     "teacher_model_name_or_path": "teacher",
@@ -38,6 +40,10 @@ class Stage:
     def title(self) -> str:
         return f"Stage {self.number} ({self.job})"
 
+    @property
+    def trains(self) -> bool:
+        return self.job in JOBS
+
     def recipe(self, **changes: Any) -> Recipe:
         recipe = recipe_of(self.job, self.options | changes)
         recipe.first_student, recipe.answers = self.first_student, self.answers
@@ -58,7 +64,7 @@ def read_stages(job: str, written: Options, flags: list[str]) -> list[Stage]:
     if "stages" not in shared:
         return []
     listed = _listed(shared.pop("stages"), job)
-    parsers = {name: parser_of(name) for name, _ in listed if name != GENERATE}
+    parsers = {name: parser_of(name) for name, _ in listed if name in JOBS}
     known = {"env", *(name for parser in parsers.values() for name in parser.options)}
     known |= set(_FOR_GENERATE) if any(name == GENERATE for name, _ in listed) else set()
     overriding: Options = {}
@@ -75,9 +81,14 @@ def read_stages(job: str, written: Options, flags: list[str]) -> list[Stage]:
         raise ValueError("Stages always go on where they stopped. Leave out `resume_from_checkpoint`.")
 
     stages, output, student = [], Path(str(shared["output_dir"])), str(shared["model_name_or_path"])
+    last = max(number for number, (name, _) in enumerate(listed, 1) if name in JOBS)
     for number, (name, own) in enumerate(listed, 1):
-        folder = output if number == len(listed) else output / "stages" / f"{number}-{name}"
-        if name == GENERATE:
+        folder = output if number >= last else output / "stages" / f"{number}-{name}"
+        if name in _OWN_OPTIONS:
+            if unknown := [key for key in own if key not in _OWN_OPTIONS[name]]:
+                raise ValueError(f"Stage {number} has `{unknown[0]}`. It takes {', '.join(_OWN_OPTIONS[name])}.")
+            options = own
+        elif name == GENERATE:
             flagged = {_FOR_GENERATE[key]: value for key, value in overriding.items() if key in _FOR_GENERATE}
             options = _for_generate(shared, own) | flagged
         else:
@@ -97,7 +108,7 @@ def _listed(given: object, job: str) -> list[tuple[str, Options]]:
     """Each stage's job and its own options."""
     if not isinstance(given, list) or not given or not all(isinstance(each, dict | str) for each in given):
         raise ValueError("`stages` must be a list, with a line such as `- {job: sft, learning_rate: 1e-4}` for each.")
-    listed, jobs = [], [GENERATE, *JOBS]
+    listed, jobs = [], [GENERATE, SHRINK, EXPORT, *JOBS]
     for number, each in enumerate(given, 1):
         own = {"job": each} if isinstance(each, str) else {str(key): value for key, value in each.items()}
         if (name := own.pop("job", job)) not in jobs:
@@ -107,9 +118,14 @@ def _listed(given: object, job: str) -> list[tuple[str, Options]]:
         for key in own.keys() & set(_OF_THE_WHOLE):
             raise ValueError(f"Stage {number} has `{key}`, which is for the whole recipe. Move it out of `stages`.")
         listed.append((name, own))
-    for (name, _), (following, _) in zip(listed, [*listed[1:], (GENERATE, {})], strict=True):
-        if name == GENERATE == following:
+    names = [name for name, _ in listed]
+    for name, following in zip(names, [*names[1:], None], strict=True):
+        if name == GENERATE and following not in JOBS:
             raise ValueError("A `generate` stage writes answers for the stage after it. Add one that trains.")
+        if name == SHRINK and following in (EXPORT, None):
+            raise ValueError("A `shrink` stage makes a student that has yet to be distilled. Add a stage that trains.")
+        if name == EXPORT and (following not in (EXPORT, None) or not JOBS.keys() & names):
+            raise ValueError("An `export` stage ships the last student. Put it after the stages that train.")
     return listed
 
 
@@ -134,7 +150,10 @@ def _joined(stages: list[Stage], owns: list[Options]) -> list[Stage]:
         if stage.job == GENERATE:
             settings = {name: value for name, value in stage.options.items() if name not in _CHANGE_NO_ANSWER}
             answers = stage.folder / f"answers-{key_of(settings)[:8]}.jsonl"
-        else:
+        elif stage.job == SHRINK:
+            stage.options["teacher"] = str(_student_from(before, stage)) if before else stage.first_student
+            before = stage
+        elif stage.trains:
             if own.keys() & {"dataset_name", "datasets"} and not (joined and joined[-1].job == GENERATE):
                 answers = None
             if chooses:  # No stage may choose on the rows of the verdict.
@@ -148,6 +167,8 @@ def _joined(stages: list[Stage], owns: list[Options]) -> list[Stage]:
 
 def _student_from(before: Stage, stage: Stage) -> Path:
     """An adapter trains on if the next stage asks for the same one. Otherwise it is merged into its base first."""
+    if before.job == SHRINK:
+        return before.folder / "student"
     if not is_true(before.options.get("use_peft")) or _adapter(before.options) == _adapter(stage.options):
         return before.folder
     before.options["save_merged_model"] = True
