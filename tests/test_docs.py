@@ -15,6 +15,7 @@ from gkd_plus import AlignmentCollator
 from gkd_plus.cli.main import run
 from tests import tiny
 from tests.ranks.launch import ROOT
+from tests.shipping.conftest import has_llama_cpp, save_with_sentencepiece
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = {
@@ -83,15 +84,29 @@ def own_command(line):
 
 @pages_with("sh")
 def test_commands_run(page, workplace):
+    if page.name == "export.md":  # It needs wider models, and a tokenizer that llama.cpp knows.
+        for size in ("135M", "360M"):
+            shutil.rmtree(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+            save_with_sentencepiece(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("python "):
             assert (ROOT / line.split()[1]).is_file()
         elif line.startswith("make "):
             assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
-        elif (words := own_command(line)) and words != ["check"]:  # `tests/cli/test_check.py` runs that.
-            shorter = [] if words[0] in ("shrink", "report", "init", "copy", "generate") else ["--max_steps=1"]
+        elif "--format gguf" in line.partition("#")[0] and not has_llama_cpp():
+            continue
+        elif (words := own_command(line.replace("90M", "120K"))) and words != [
+            "check"
+        ]:  # `tests/cli/test_check.py` runs that.
+            shorter = (
+                [] if words[0] in ("shrink", "export", "report", "init", "copy", "generate") else ["--max_steps=1"]
+            )
             length = "max_completion_length" if words[0] == "distillation" else "max_new_tokens"
-            run(words + shorter + [f"--{length}=4"] * bool(shorter and words[0] not in ("embedding", "classifier", "sft")))
+            run(
+                words
+                + shorter
+                + [f"--{length}=4"] * bool(shorter and words[0] not in ("embedding", "classifier", "sft"))
+            )
 
 
 @pages_with("yaml")

@@ -5,6 +5,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from gkd_plus import GKDConfig, ModelConfig, TrlParser
 from gkd_plus.cli.recipes.recipe import parse_recipe
+from gkd_plus.cli.recipes.stages import read_stages
 from tests.ranks.launch import ROOT
 
 
@@ -17,7 +18,9 @@ def parse(tmp_path, text, *flags):
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_parses(path):
     job = path.stem.split("_")[0].replace("demo", "gkd")
-    recipe = parse_recipe(job, ["--config", str(path), "--use_cpu"])
+    stages = read_stages(job, yaml.safe_load(path.read_text()), ["--use_cpu"])
+    first = next((stage for stage in stages if stage.trains), None)
+    recipe = first.recipe() if first else parse_recipe(job, ["--config", str(path), "--use_cpu"])
     assert recipe.args.learning_rate == float(yaml.safe_load(path.read_text())["learning_rate"])
     assert recipe.model.model_name_or_path and recipe.script.dataset_name
 
