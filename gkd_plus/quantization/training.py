@@ -94,8 +94,18 @@ def _linear(layer: nn.Linear, x: Tensor, update: Tensor | None = None) -> Tensor
         return linear(x, layer.weight, layer.bias)
     weight = layer.weight if update is None else layer.weight + update.to(layer.weight.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        rounded = rounding.grid(weight.detach())
-    return linear(x, rounded + (weight - weight.detach()) if weight.requires_grad else rounded, layer.bias)
+        rounded = _StraightThrough.apply(weight, rounding.grid)
+    return linear(x, rounded, layer.bias)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, grid: Grid) -> Tensor:
+        return grid(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _adapted(layer: lora.Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
