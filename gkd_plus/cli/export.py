@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Protocol
@@ -13,13 +14,15 @@ from ..export.exam import Exam, exam_of
 from ..export.gguf import GgufFormat
 from ..export.hf import HfFormat
 from ..export.runtime import Runtime, Transformers
-from ..export.student import load_whole, saved_student
+from ..export.student import load_whole, saved_student, setting_of
 from ..generation.settings import Ids
 from ..models.loading.compatibility import ModelInfo
+from ..output.lock import locked
 from ..report.results import read_run
 from ..report.steps import steps_table
-from ..report.stored import Stored, read_models, write_step
+from ..report.stored import Stored, write_step
 from .recipes.further_sets import general_questions
+from .recipes.splits import run_of
 
 STUDENT = "student"
 
@@ -43,45 +46,55 @@ class Format(Protocol):
         """`context` is the most tokens in a request and its answer."""
 
 
-def format_of(name: str, quantize: str | None) -> Format:
+def format_of(name: object, quantize: str | None) -> Format:
     if name not in ("gguf", "hf"):
-        raise ValueError(f"The format is {name!r}. Choose `gguf` for llama.cpp and Ollama, or `hf`.")
+        raise ValueError(f"`format` is {name!r}. Choose `gguf` for llama.cpp and Ollama, or `hf`.")
     return (GgufFormat if name == "gguf" else HfFormat)(quantize and quantize.lower())
 
 
-def usual_output(run: Path, kind: Format) -> Path:
-    return run / "exports" / f"{run.resolve().name}-{kind.quantize or 'whole'}{kind.suffix}"
+def usual_output(run: Path, kind: Format, name: str = "") -> Path:
+    return run / "exports" / f"{name or run.resolve().name}-{kind.quantize or 'whole'}{kind.suffix}"
 
 
 def refuse_to_overwrite(kind: Format, output: Path) -> None:
-    if re.search(r'["\r\n]', output.name) or (kind.suffix and output.suffix != kind.suffix):
+    if kind.suffix and (output.suffix != kind.suffix or re.search(r'["\r\n]', output.name)):
         raise ValueError(f"`--output` must name a file that ends in {kind.suffix}, with no quotation mark in it.")
     for path in kind.paths(output):
         if path.exists() or path.is_symlink():
             raise ValueError(f"{path} exists already. Move it away, or name another with `--output`.")
 
 
-def export(run: Path, name: str, types: Sequence[str | None], output: Path | None) -> None:
-    if not run.is_dir():
-        raise ValueError(f"There is no folder {run}. Give a run's `output_dir`, or the folder of a model.")
+def export(folder: Path, name: str, types: Sequence[str | None], output: Path | None) -> None:
+    """`folder` is a run, its `merged/` or one of its checkpoints, or any model's."""
+    if not folder.is_dir():
+        raise ValueError(f"There is no folder {folder}. Give a run's `output_dir`, or the folder of a model.")
     if output is not None and types[1:]:
         raise ValueError("`--output` names one export. Give one type in `--quantize`, or leave `--output` out.")
-    student, kinds = saved_student(str(run)), [format_of(name, each) for each in dict.fromkeys(types)]
-    outputs = [output or usual_output(run, kind) for kind in kinds]
+    run = run_of(folder) or folder
+    checkpoint = folder.name if run != folder and folder.name != "merged" else ""
+    student, kinds = saved_student(str(folder), run), [format_of(name, each) for each in dict.fromkeys(types)]
+    outputs = [output or usual_output(run, kind, checkpoint) for kind in kinds]
     if getattr(student.config, "quantization_config", None):
-        raise ValueError(f"{run} is quantised already. Export the run that it came from.")
+        raise ValueError(f"{folder} is quantised already. Export the run that it came from.")
     for kind, path in zip(kinds, outputs, strict=True):
         kind.check(student)
         refuse_to_overwrite(kind, path)
-    trained_for = read_models(run).get("settings", {}).get("`quantization_aware`", "None")
-    if trained_for not in ("None", *(kind.quantize for kind in kinds)):
-        note(f"Warning: this student was trained for `--quantize {trained_for}`, and gains nothing from that here.")
-    exam = exam_of(run, student, general_questions())
-    line, unquantised = examined(exam, student)
-    write_step(run, STUDENT, line)
-    for kind, path in zip(kinds, outputs, strict=True):
-        write_step(run, str(path), _write_and_score(kind, path, exam, unquantised))
-    print_steps(run)
+    if (grid := setting_of(run, "quantization_aware")) not in (None, *(kind.quantize for kind in kinds)):
+        note(f"Warning: this student was trained for `--quantize {grid}`, and gains nothing from that here.")
+    is_recorded, lines = output is None or run_of(folder) is not None, {}  # Another's folder is left as it is.
+
+    def record(title: str, line: Stored) -> None:
+        lines[title] = line
+        if is_recorded:
+            write_step(run, title, line)
+
+    with locked(run, "RUN_DIR") if is_recorded else nullcontext():
+        exam = exam_of(run, student, general_questions())
+        line, unquantised = examined(exam, student)
+        record(checkpoint or STUDENT, line)
+        for kind, path in zip(kinds, outputs, strict=True):
+            record(str(path), _write_and_score(kind, path, exam, unquantised) | {"type": kind.quantize})
+    print_steps(run, lines)
     for kind, path in zip(kinds, outputs, strict=True):
         print(printable(f"Wrote {' and '.join(map(str, kind.paths(path)))}"))
 
@@ -91,8 +104,9 @@ def examined(exam: Exam, model: ModelInfo) -> tuple[Stored, Ids]:
     return exam.taken_by(Transformers(load_whole(model), model.tokenizer))
 
 
-def print_steps(run: Path) -> None:
-    print(printable(f"\n{table(steps_table(read_run(run, history=[])))}"))
+def print_steps(folder: Path, more: Stored) -> None:
+    run = read_run(folder, history=[])
+    print(printable(f"\n{table(steps_table(replace(run, steps_taken=run.steps_taken | more)))}"))
 
 
 def _write_and_score(kind: Format, output: Path, exam: Exam, unquantised: Ids) -> Stored:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 
+from ..config.options import listed
 from ..config.plan import Plan
 from ..config.teacher_entries import read_entries
 from ..core._compat import use_one_gpu
@@ -88,7 +89,7 @@ def init(request: Request, machine: Machine | None = None) -> None:
 def _for_an_encoder(request: Request, job: str, machine: Machine) -> None:
     if request.instruction or request.system_prompt or request.teacher_system_prompt:
         raise ValueError("An instruction and system prompts are for language models. Leave them out.")
-    columns = json.loads(request.dataset_columns) if request.dataset_columns else None
+    columns = listed(request.dataset_columns, "dataset_columns")
     names: list[Line] = [
         ("model_name_or_path", request.student, ""),
         ("teacher_model_name_or_path", request.teacher, ""),

@@ -33,7 +33,7 @@ from .memory import Work, as_one, estimate, measure
 from .recipes.arguments import get_peft_config
 from .recipes.recipe import Recipe
 from .recipes.stages import Stage
-from .staged import checked_stages, naming
+from .staged import checked_stages
 
 
 def inspect_stages(stages: list[Stage], rows: int, ranks: int) -> None:
@@ -47,7 +47,7 @@ def inspect_stages(stages: list[Stage], rows: int, ranks: int) -> None:
         elif stage.answers is not None and (getattr(recipe.args, "lmbda", 0) < 1 or recipe.args.cold_start):
             print("Its options pass. Its rows can be shown once the teacher has answered them.")
             continue
-        with naming(stage):
+        with stage.naming():
             inspect(recipe, rows, ranks)
 
 

@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     shrink.add_argument("--parameters", help="prune layers and widths to about this size, such as 90M")
     shrink.add_argument("--data", help="with --parameters: rows of your task, on which importance is measured")
     shrink.add_argument("--dataset_columns", help="your own column names, as JSON")
-    shrink.add_argument("--rows", type=int, default=128, help="how many of them are used (default: 128)")
+    shrink.add_argument("--rows", type=int, help="how many of them are used (default: 128)")
     text = "write a run's student for llama.cpp, Ollama, vLLM or transformers, and score what was written"
     export = commands.add_parser("export", help=text, description=text, allow_abbrev=False)
     export.add_argument("run_dir", type=Path)

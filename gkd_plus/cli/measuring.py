@@ -49,7 +49,10 @@ def measure_models(recipe: Recipe, student: str) -> Results:
         return measure_encoders(recipe, students)
     args, results = _sampling_args(recipe), defaultdict[str, dict[str, float]](dict)
     entries = [_with_base_for_student(each, recipe.base, args.model_init_kwargs) for each in read_entries(args)]
-    base = _plan(recipe, args, recipe.base, entries, recipe.rows.verdict)
+    first = copy.copy(args)
+    if recipe.first_student:  # It may have widths that no grid takes.
+        first.quantization_aware = None
+    base = _plan(recipe, first, recipe.base, entries, recipe.rows.verdict)
     sets = {"": _batches(base, recipe.rows.verdict, "eval"), **_further_batches(recipe, base)}
     plans = {"base": base} if "base" in students else {}
     plans["student"] = _plan(recipe, args, student, entries, recipe.rows.verdict, base)

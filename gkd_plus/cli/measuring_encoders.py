@@ -13,11 +13,9 @@ from ..config.plain_teachers import only_teacher
 from ..core.distributed import gathered, rank, together
 from ..data.pairs import prepare_pairs
 from ..data.texts import Cells
-from ..encoders.classifier import prepare_texts
-from ..encoders.tasks import task_of
+from ..encoders.classifier import prepare_texts, task_for
 from ..evaluation.classifiers import classifier_records
 from ..evaluation.samples import means
-from ..models.loading.compatibility import describe
 from ..models.loading.weights import loading_kwargs
 from ..output.folder import RunFolder
 from ..report.stored import Stored, write_costs, write_samples
@@ -35,8 +33,8 @@ def evaluation_sets(recipe: Recipe) -> dict[str, list[Cells]]:
     if recipe.job == "classifier":
         if teacher is None:
             return {}  # Its trainer says what is missing.
-        config = describe(teacher.model, loading_kwargs(teacher.init_kwargs, args.trust_remote_code)).config
-        prepare = partial(prepare_texts, task=task_of(config)(config))
+        kwargs = loading_kwargs(teacher.init_kwargs, args.trust_remote_code)
+        prepare = partial(prepare_texts, task=task_for(teacher.model, kwargs))
     sets = {"": recipe.rows.verdict, **recipe.rows.further} if recipe.rows.verdict is not None else {}
     return {name: list(prepare(rows, name or "eval", args.dataset_columns)) for name, rows in sets.items()}
 
@@ -68,7 +66,8 @@ def _timed(model: nn.Module, answer: Callable[[], list]) -> tuple[list, Stored]:
 def _classifiers(args: Any, students: dict[str, str], rows: list[Cells]) -> Measured:
     models = classifiers_of(args, only_teacher(args, None), *students.values())
     for role, each in zip(("teacher", *students), models, strict=True):
-        answers, costs = _timed(each.model.to(args.device), partial(each.answers, rows, args.eval_batch_size))
+        each.model.to(args.device), each.answers(rows[:1], 1)  # The first call is slow.
+        answers, costs = _timed(each.model, partial(each.answers, rows, args.eval_batch_size))
         if role == "teacher":
             teachers = answers
         yield role, classifier_records(models[0].task, rows, answers, teachers), costs

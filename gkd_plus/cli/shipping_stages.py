@@ -1,8 +1,12 @@
 """The stages that shrink and export a student, and the report's line for each stage."""
 
 import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from ..core._compat import outside_student_sharding
@@ -12,6 +16,8 @@ from ..data.held_out import key_of
 from ..export.exam import exam_of
 from ..export.student import saved_student
 from ..models.loading.compatibility import describe
+from ..models.loading.hub import hub_kwargs
+from ..pruning.shapes import config_for, shapes_near
 from ..report.stored import read_steps, write_step
 from .export import STUDENT, Format, examined, export, format_of, print_steps, refuse_to_overwrite, usual_output
 from .recipes.recipe import Recipe
@@ -23,19 +29,33 @@ def _size(stage: Stage) -> Size:
     return Size(**{name: value for name, value in stage.options.items() if name != "teacher"})
 
 
-def _format(stage: Stage) -> Format:
-    quantize = stage.options.get("quantize")
-    return format_of(str(stage.options.get("format")), None if quantize is None else str(quantize))
+def _formats(stage: Stage) -> list[Format]:
+    given = stage.options.get("quantize")
+    types = given if isinstance(given, list) else [given]
+    if not isinstance(stage.options.get("output", ""), str) or (types[1:] and "output" in stage.options):
+        raise ValueError("`output` must be a path, and names one export. Give one type in `quantize` with it.")
+    return [format_of(stage.options.get("format"), None if each is None else str(each)) for each in types]
 
 
-def check_stage(stage: Stage) -> None:
-    """With the first student in the place of its own."""
-    if stage.job == SHRINK:
-        shrinker(describe(stage.first_student, None), _size(stage))
-        return
-    _format(stage).check(saved_student(stage.first_student))
-    if (output := stage.options.get("output")) and str(Path(output)) not in read_steps(stage.folder):
-        refuse_to_overwrite(_format(stage), Path(output))
+def _hub(recipe: Recipe) -> dict[str, Any]:
+    """How the first student's files are found."""
+    return hub_kwargs(recipe.args.model_init_kwargs) | {"trust_remote_code": recipe.args.trust_remote_code}
+
+
+def check_shipping(stages: list[Stage], last: Recipe) -> None:
+    """On the first student's config, with the shape that any pruning gives it."""
+    shrunk = None
+    for stage in (each for each in stages if each.job in (SHRINK, EXPORT)):
+        with stage.naming():
+            if stage.job == SHRINK:
+                info, size = describe(stage.first_student, _hub(last)), _size(stage)
+                shrinker(info, size)
+                shrunk = size.parameters and config_for(info.config, shapes_near(info.config, size.count)[0], [0])
+                continue
+            student = saved_student(stage.first_student, kwargs=_hub(last))
+            for kind in _formats(stage):
+                kind.check(replace(student, config=shrunk or student.config))
+                refuse_to_overwrite(kind, next(filter(partial(_is_free, kind), _outputs(stage, kind))))
 
 
 def shrink_stage(stage: Stage, following: Recipe, earlier_run: str) -> str:
@@ -58,6 +78,7 @@ def shrink_stage(stage: Stage, following: Recipe, earlier_run: str) -> str:
                 _size(stage),
                 following.rows.train,
                 following.args.dataset_columns,
+                **_hub(following),
             )
         (stage.folder / FILE).write_text(versioned({"inputs": inputs, "run": run, "finished": True}))
         return run
@@ -74,21 +95,33 @@ def score_stages(stages: list[Stage], last: Recipe) -> None:
     folders = {"start": Path(last.base)}
     for stage in (each for each in stages if each.folder != run and (each.trains or each.job == SHRINK)):
         folders[f"stage {stage.number} ({stage.job})"] = stage.folder / ("student" if stage.job == SHRINK else "")
-    exam = exam_of(run, saved_student(str(run)), [])
+    exam = exam_of(run, saved_student(str(run), run), [])
     for name, folder in (folders | {STUDENT: run}).items():
-        if name not in read_steps(run) and (name != STUDENT or stages[-1].trains):  # An export scores the last itself.
-            write_step(run, name, examined(exam, saved_student(str(folder)))[0])
+        if name in read_steps(run) or (name == STUDENT and not stages[-1].trains):  # An export scores the last itself.
+            continue
+        model = saved_student(str(folder), folder, _hub(last))
+        if model.vocab > max(map(max, exam.prompts)):  # A later stage may have added tokens.
+            write_step(run, name, examined(exam, model)[0])
     if stages[-1].trains:
-        print_steps(run)
+        print_steps(run, {})
+
+
+def _outputs(stage: Stage, kind: Format) -> Iterator[Path]:
+    """What is there already stays, and the new export then gets a number."""
+    wanted = Path(stage.options.get("output") or usual_output(stage.folder, kind))
+    stem = wanted.name.removesuffix(kind.suffix)
+    return chain([wanted], (wanted.with_name(f"{stem}-{number}{kind.suffix}") for number in count(2)))
+
+
+def _is_free(kind: Format, output: Path) -> bool:
+    return not any(path.exists() for path in kind.paths(output))
 
 
 def export_stage(stage: Stage) -> None:
-    """An earlier student's export stays, and this one then gets a number."""
-    run, kind = stage.folder, _format(stage)
-    wanted = Path(stage.options.get("output") or usual_output(run, kind))
-    stem = wanted.name.removesuffix(kind.suffix)
-    for output in chain([wanted], (wanted.with_name(f"{stem}-{number}{kind.suffix}") for number in count(2))):
-        if not any(path.exists() for path in kind.paths(output)):
-            return export(run, stage.options["format"], [kind.quantize], output)
-        if str(output) in read_steps(run):
-            return note(f"{stage.title} is finished already, in {output}.")
+    for kind in _formats(stage):
+        done = [name for name, line in read_steps(stage.folder).items() if line.get("type", "") == kind.quantize]
+        output = next(each for each in _outputs(stage, kind) if _is_free(kind, each) or str(each) in done)
+        if _is_free(kind, output):
+            export(stage.folder, stage.options["format"], [kind.quantize], output)
+        else:
+            note(f"{stage.title} is finished already, in {output}.")

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 
-from ..config.options import checked_columns
+from ..config.options import checked_columns, listed
 from ..data.batching.collator import AlignmentCollator
 from ..data.prepare import Rows, prepare_dataset
 from ..data.sources import load_source
@@ -21,7 +22,7 @@ from ..data.texts import head
 from ..models.fast.onednn import use_onednn
 from ..models.loading.adapters import find_adapter
 from ..models.loading.compatibility import ModelInfo, describe, find_processor
-from ..models.loading.hub import find_file
+from ..models.loading.hub import find_file, hub_kwargs
 from ..models.loading.kinds import LIBRARY_CONFIG, MODULES, saved_class
 from ..models.shrink import LAYER_MAP, shrink_model
 from ..pruning.search import prune
@@ -29,7 +30,7 @@ from ..pruning.shapes import shape_of, shapes_near
 from ..types import Row
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
-_LONGEST_ROW = 1024
+_LONGEST_ROW, _USUAL_ROWS = 1024, 128
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,20 @@ class Size:
     layers: str | None = None
     encoder_layers: str | None = None
     parameters: str | None = None
-    rows: int = 128
+    rows: int | None = None
 
     def __post_init__(self) -> None:
         if (self.layers is None) == (self.parameters is None) or (self.encoder_layers and not self.layers):
             raise ValueError("Give either `--layers`, with any `--encoder_layers`, or `--parameters`.")
-        if not isinstance(self.rows, int) or self.rows < 1:
-            raise ValueError("`--rows` must be at least 1.")
+        if self.rows is not None and (not isinstance(self.rows, int) or self.rows < 1 or self.parameters is None):
+            raise ValueError("`--rows` goes with `--parameters`, and must be at least 1.")
 
     @property
     def count(self) -> int:
-        if not (match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\d+)?) ?([kmb]?)", str(self.parameters).lower())):
+        match = re.fullmatch(r"(\d+(?:_\d+)*\.?\d*(?:e\+?\d\d?)?) ?([kmb]?)", str(self.parameters).lower())
+        if not match or not (count := round(float(match[1]) * _UNITS[match[2]])):
             raise ValueError(f"`--parameters` is {self.parameters!r}. Give a number such as 90M or 1.5B.")
-        return round(float(match[1]) * _UNITS[match[2]])
+        return count
 
 
 def _layers(text: object) -> int | list[int] | None:
@@ -77,18 +79,24 @@ def shrink_on_file(teacher: str, output_dir: str, size: Size, data: str | None, 
         raise ValueError("`--parameters` needs `--data`, on which it measures what matters. `--layers` takes none.")
     if data is not None and (rows := load_source(data, "train")) is None:
         raise ValueError(f"{data} has no split `train`. Give one of its files instead.")
-    shrink(teacher, output_dir, size, rows if data else None, json.loads(columns) if columns else None)
+    shrink(teacher, output_dir, size, rows if data else None, checked_columns(listed(columns, "dataset_columns")))
 
 
-def shrink(teacher: str, output_dir: str, size: Size, data: Rows = None, columns: dict[str, str] | None = None) -> None:
+def shrink(
+    teacher: str, output_dir: str, size: Size, data: Rows = None, columns: dict[str, str] | None = None, **hub: Any
+) -> None:
+    """`hub` says how the teacher's files are found, as its `revision` does."""
     output = Path(output_dir)
     if output.is_file() or any(output.glob("*")):
         raise ValueError(f"{output_dir} is not empty. Choose a new folder.")
-    if find_adapter(teacher, {}):
+    if find_adapter(teacher, hub):
         raise ValueError(f"{teacher} is an adapter. Shrink the merged model, which `save_merged_model` writes.")
-    info = describe(teacher, None)
-    make, rows = shrinker(info, size), _some_rows(info, data, columns, size.rows) if size.parameters else []
-    model = saved_class(info.config).from_pretrained(teacher, **_placing() if rows else {})
+    info = describe(teacher, hub)
+    make, rows = (
+        shrinker(info, size),
+        _some_rows(info, data, columns, size.rows or _USUAL_ROWS) if size.parameters else [],
+    )
+    model = saved_class(info.config).from_pretrained(teacher, **hub, **_placing() if rows else {})
     use_onednn(model)
     with torch.no_grad():
         student = make(model, rows).to(info.config.dtype or model.dtype)
@@ -96,7 +104,7 @@ def shrink(teacher: str, output_dir: str, size: Size, data: Rows = None, columns
     with TemporaryDirectory(prefix=".writing-", dir=output.parent) as folder:
         for part in filter(None, (student, info.tokenizer, find_processor(info))):
             part.save_pretrained(Path(folder, "student"))
-        _copy_modules(teacher, Path(folder, "student"))
+        _copy_modules(teacher, Path(folder, "student"), hub_kwargs(hub))
         Path(folder, "student").rename(output.resolve())
     kept = {key: value for key, value in getattr(student.config, LAYER_MAP).items() if key != "format_version"}
     print(f"Saved {student.num_parameters():,} parameters to {output_dir}, keeping {kept}.")
@@ -119,13 +127,13 @@ def _some_rows(teacher: ModelInfo, data: Rows, columns: dict[str, str] | None, c
     return collator.rows(list(prepare_dataset(some, collator.encoder, "measuring")))
 
 
-def _copy_modules(teacher: str, folder: Path) -> None:
+def _copy_modules(teacher: str, folder: Path, hub: dict[str, Any]) -> None:
     """What sentence-transformers keeps beside the encoder: its pooling, dense layers, prompts and length."""
-    if (listed := find_file(teacher, MODULES, None)) is None:
+    if (path := find_file(teacher, MODULES, hub)) is None:
         return
-    inner = [f"{Path(each['path']).name}/*" for each in json.loads(Path(listed).read_bytes()) if each["path"]]
+    inner = [f"{Path(each['path']).name}/*" for each in json.loads(Path(path).read_bytes()) if each["path"]]
     patterns = [MODULES, LIBRARY_CONFIG, "sentence_*_config.json", *inner]
-    home = Path(teacher if Path(teacher).is_dir() else snapshot_download(teacher, allow_patterns=patterns))
+    home = Path(teacher if Path(teacher).is_dir() else snapshot_download(teacher, allow_patterns=patterns, **hub))
     for file in (file for pattern in patterns for file in home.glob(pattern) if file.is_file()):
         (folder / file.relative_to(home)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / file.relative_to(home))

@@ -1,7 +1,6 @@
 """Runs a recipe's stages in order, and goes on at the first that is not finished."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,25 +24,17 @@ from .generate import check_options, write_answers
 from .generate_options import generate_options
 from .recipes.recipe import Recipe
 from .recipes.stages import EXPORT, FILE, GENERATE, SHRINK, Stage
-from .shipping_stages import check_stage, export_stage, score_stages, shrink_stage
+from .shipping_stages import check_shipping, export_stage, score_stages, shrink_stage
 from .train import check, conclude, train_and_save
 
 _CHANGE_NO_WEIGHT = ("require", "forgetting_check")
-
-
-@contextmanager
-def naming(stage: Stage) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{stage.title}: {error}") from error
 
 
 def run_stages(stages: list[Stage]) -> None:
     barred, earlier_run = checked_stages(stages), ""
     with on_first_rank(locked(stages[-1].folder / "stages", "output_dir")):
         for stage in (each for each in stages if each.job != EXPORT):
-            with naming(stage):
+            with stage.naming():
                 if stage.job == GENERATE:
                     _generate(stage, stages[stage.number], barred)
                 elif stage.job == SHRINK:
@@ -52,12 +43,14 @@ def run_stages(stages: list[Stage]) -> None:
                 else:
                     recipe, earlier_run = _train(stage, barred, earlier_run)
             clear_device_cache(garbage_collection=True)
-        conclude(recipe, measures=True)
+        is_good_enough = conclude(recipe, measures=True)
     if rank() == 0:  # The others do not wait, since a conversion may take longer than a collective call can.
         with outside_student_sharding():
             score_stages(stages, recipe)
             for stage in (each for each in stages if each.job == EXPORT):
-                with naming(stage):
+                with stage.naming():
+                    if not is_good_enough:
+                        raise ValueError("The student misses `require`, so it is not shipped. `gkd-plus export` would.")
                     export_stage(stage)
 
 
@@ -75,8 +68,10 @@ def checked_stages(
     """Refuses what can be seen before any stage has run, and returns the prompts that any of them evaluates on."""
     barred = chosen_on = frozenset[str]()
     for stage in (each for each in stages if each.trains):
-        with naming(stage):
+        with stage.naming():
             recipe = stage.outline()
+            if any("parameters" in each.options for each in stages[: stage.number]):  # Pruning mends the widths.
+                recipe.args.quantization_aware = None
             before(recipe.args)
             recipe.datasets()
             check(recipe, always=True)
@@ -88,13 +83,11 @@ def checked_stages(
             "same rows, with the same `eval_group_by`."
         )
     for stage in (each for each in stages if each.job == GENERATE):
-        with naming(stage):
+        with stage.naming():
             check_options(generate_options(stage.options, stage.answers))
             if world_size() > 1:
                 raise ValueError("It runs in one process. On several ranks, let a training stage set `seq_kd` instead.")
-    for stage in (each for each in stages if each.job in (SHRINK, EXPORT)):
-        with naming(stage):
-            main_first(partial(check_stage, stage))
+    main_first(partial(check_shipping, stages, recipe))
     return barred
 
 

@@ -1,5 +1,6 @@
 """The training jobs."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,28 +38,40 @@ def check(recipe: Recipe, always: bool = False) -> None:
     rows = recipe.rows
     if recipe.is_of_an_encoder:
         evaluation_sets(recipe)
+        wanted = recipe.args.metric_for_best_model or "loss"
+        if not (wanted.endswith("loss") or (recipe.job == "embedding" and re.search("(cosine|dot)_", wanted))):
+            raise ValueError(
+                f"`metric_for_best_model` is {wanted!r}, which is not measured during training. Use `loss`, or for "
+                "questions and answers `cosine_mrr@10`."
+            )
     elif always or recipe.metrics or recipe.args.metric_for_best_model:
         recipe.check_metrics(recipe.plan(rows.train, rows.watched, quiet=True), rows.watched)
         check_further_rows(recipe)
 
 
-def conclude(recipe: Recipe, measures: bool) -> None:
-    """With `measures`, the saved student is scored on the rows of the verdict. Otherwise its trainer has done that."""
+def conclude(recipe: Recipe, measures: bool) -> bool:
+    """With `measures`, the saved student is scored on the rows of the verdict. Otherwise its trainer has done that.
+
+    A rank that saves returns whether the student meets `require`.
+    """
     args, folder, scores = recipe.args, Path(recipe.args.output_dir), None
     if measures and (recipe.metrics or (recipe.is_of_an_encoder and recipe.rows.verdict is not None)):
         clear_device_cache(garbage_collection=True)
         scores = measure_models(recipe, args.output_dir)["student"]
     if not args.should_save:
-        return
+        return True
     run = read_run(folder, afterwards=scores is not None)
     if run.models:
         own = RunFolder(folder)
         own.go_on()
         write_cards(own, run, {})  # Now with the scores.
     print(summary(run))
+    misses = []
     if recipe.bounds and (student := run.column("student")):
-        print(printable(outcome(missed(recipe.bounds, scores or means(student.rows, run.task_metrics)))))
+        misses = missed(recipe.bounds, scores or means(student.rows, run.task_metrics))
+        print(printable(outcome(misses)))
     print(f"Saved to {folder}")
+    return not misses
 
 
 def train_and_save(recipe: Recipe, callbacks: Sequence[TrainerCallback] = (), is_measured_later: bool = False) -> None:

@@ -36,7 +36,7 @@ def checked_columns(columns: dict[str, str] | str | None, known: list[str] = _KE
     return cast(dict[str, str] | None, columns)
 
 
-def _listed(given: Any, name: str) -> Any:
+def listed(given: Any, name: str) -> Any:
     """A flag gives a list as JSON."""
     try:
         return json.loads(given) if isinstance(given, str) and given.lstrip().startswith(("[", "{")) else given or None
@@ -85,7 +85,7 @@ class TeacherNameOptions:
     )
 
     def _check(self) -> None:
-        self.teachers = _listed(self.teachers, "teachers")
+        self.teachers = listed(self.teachers, "teachers")
 
 
 @dataclass(kw_only=True)
@@ -226,7 +226,7 @@ class TokenOptions(VisionOptions, HiddenOptions, TeacherKindOptions, TeacherName
     def _check(self) -> None:
         checked_columns(self.dataset_columns)
         self.quantization_aware = str(self.quantization_aware or "").lower().removeprefix("none") or None
-        self.terms, given = _listed(self.terms, "terms"), str(self.micro_batch_tokens)
+        self.terms, given = listed(self.terms, "terms"), str(self.micro_batch_tokens)
         if given.lower() == "none":  # A flag then unsets what a recipe has.
             self.micro_batch_tokens = None
         elif given.isdecimal() and int(given):

@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from datasets import Dataset, Features, IterableDataset, Value
@@ -12,34 +14,52 @@ from datasets import Dataset, Features, IterableDataset, Value
 from ..core.distributed import main_first, note, rank
 from .encode.encoder import naming
 from .findings import UNUSED, Findings, finding
-from .formats import Item, mapped_from, refuse_if_large, unpack
+from .formats import Item, cells_of, is_blank, mapped_from, refuse_if_large, unpack
 from .held_out import key_of
 from .messages import RowError, as_text, parsed
 from .prepare import Rows, as_table, undecoded
 from .summary import STREAM_ROWS
 
+_LOOKED_AT = 100
 Columns = Mapping[str, str] | None
 Cells = dict[str, Any]
 Reader = Callable[[Cells], Cells]  # It takes the cells that it uses out of those that it is given.
 
 
-def take(cells: Cells, names: Sequence[str]) -> Any:
-    """The first of these cells that is filled."""
-    return next((cells.pop(name) for name in names if name in cells), None)
+def first_cells(rows: Rows, columns: Columns) -> dict[str, list[Any]]:
+    """By column, the filled cells of the first rows. A column that is empty in all of them is there too."""
+    found: dict[str, list[Any]] = {name: [] for name in columns or ()}
+    for index, row in enumerate(islice(rows, _LOOKED_AT)):
+        with naming(row, index, "data"):
+            found = {str(name).strip().lower(): [] for name in cells_of(row)} | found
+            for name, cell in unpack(row, columns).items():
+                found.setdefault(name, []).append(cell)
+    return found
+
+
+def column_for(names: Sequence[str], present: Collection[str]) -> str | None:
+    return next((name for name in names if name in present), None)
+
+
+def only_column(present: Collection[str]) -> str | None:
+    if len(present) == 1 and len((name := next(iter(present))).split()) > 3:
+        raise ValueError(f"The file's first line, {name[:40]!r}, would be its header. Put a line `text` above it.")
+    return next(iter(present)) if len(present) == 1 else None
 
 
 def take_text(cells: Cells, names: Sequence[str]) -> str:
-    if (cell := take(cells, names)) is None:
-        raise RowError(f"it has {list(cells)} but none of {names}. Name its {names[0]} in `dataset_columns`.")
-    return as_text(cell, names[0])
+    """The first of these cells that is filled. It is taken out of them."""
+    if (name := column_for(names, cells)) is None:
+        raise RowError(f"it fills {list(cells)} but none of {names}. Fill one, or name yours in `dataset_columns`.")
+    return as_text(cells.pop(name), name)
 
 
 def as_list(cell: Any) -> list[Any]:
-    """A CSV file holds a list as JSON text, or as Python prints it."""
-    if isinstance(cell, str) and cell.lstrip().startswith("['") and cell.rstrip().endswith(("']", '"]')):
-        raise RowError(f"{cell[:40]}... is a list as Python prints it. Write it with `json.dumps`, or save JSONL.")
-    with suppress(ValueError):  # Any other text that opens with a bracket is text.
+    """A CSV file holds a list as JSON text. Any other text that opens with a bracket is text."""
+    with suppress(ValueError):
         return parsed({"cell": cell}, "cell", list)  # type: ignore[no-any-return]
+    if isinstance(cell, str) and re.fullmatch(r"""\s*\[['"].*['"]\]\s*""", cell, re.S):
+        raise RowError(f"{cell[:40]}... is a list as Python prints it. Write it with `json.dumps`, or save JSONL.")
     return [] if cell is None else [cell]
 
 
@@ -54,7 +74,7 @@ def text_key(row: Item, columns: Columns, names: Sequence[str]) -> str:
     """Of the row's first text, which keeps held-out rows apart. A blank row has an empty one."""
     with naming(row, 0, "data"):
         cells = unpack(row, columns if unpack(row) else None)
-    text = take(cells, names) or (next(iter(cells.values())) if len(cells) == 1 else cells)
+    text = cells.get(column_for(names, cells) or "") or (next(iter(cells.values())) if len(cells) == 1 else cells)
     return key_of(" ".join(str(text).split())) if text else ""
 
 
@@ -77,10 +97,12 @@ def read_rows(rows: Rows, split: str, columns: Columns, reader: Reader, features
 
     def read(row: Item, index: int) -> Cells:
         with naming(row, index, f"{split} set"):
-            cells = unpack(row, columns)
-            found = reader(cells)
+            lists: Cells = {str(name).strip().lower(): [] for name, x in cells_of(row).items() if isinstance(x, list)}
+            found = reader(cells := lists | unpack(row, columns))
             refuse_if_large(list(found.values()))
-        return found | {UNUSED: json.dumps(sorted(set(cells) - mapped_from(columns)))}
+        return found | {
+            UNUSED: json.dumps(sorted({name for name in cells if not is_blank(cells[name])} - mapped_from(columns)))
+        }
 
     names, both = list(next(iter(rows))), Features(features | {UNUSED: Value("string")})
     read_ones = main_first(lambda: rows.map(read, with_indices=True, remove_columns=names, features=both))

@@ -1,6 +1,7 @@
 """A model with a head, its tokenizer and its task."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,21 +12,32 @@ import transformers
 from datasets import Features, Value
 from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..core.distributed import note
 from ..data.encode.lengths import least, position_limit
 from ..data.messages import RowError, as_text
 from ..data.prepare import Rows
-from ..data.texts import Cells, Columns, as_list, filled_rows, read_rows, take, take_text
+from ..data.texts import (
+    Cells,
+    Columns,
+    as_list,
+    column_for,
+    filled_rows,
+    first_cells,
+    only_column,
+    read_rows,
+    take_text,
+)
 from ..models.fast.onednn import use_onednn
 from ..models.loading.compatibility import ModelInfo, describe
 from ..models.loading.kinds import head_of, label_names, label_order
 from ..models.loading.weights import load_every_weight
 from ..models.replica import inference
-from .tasks import Answer, OneLabel, Span, task_of
+from .tasks import Answer, ManyLabels, OneLabel, Score, Span, task_of
 
 COLUMNS = ["text", "text_pair", "label"]
-TEXT = ("text", "sentence", "sentence1", "premise", "question", "query", "tokens")
-PAIR = ("text_pair", "sentence2", "hypothesis", "context", "passage", "document")
-LABEL = ("label", "labels", "score", "ner_tags", "tags", "answers", "answer")
+TEXT = ("text", "sentence", "sentence1", "text1", "question1", "premise", "question", "query", "tokens")
+PAIR = ("text_pair", "sentence2", "text2", "question2", "hypothesis", "context", "passage", "document")
+LABEL = ("label", "labels", "score", "ner_tags", "tags")
 
 
 @dataclass(frozen=True)
@@ -105,29 +117,45 @@ def _most_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
     return least(positions, own if own < 1e9 else None)
 
 
+def task_for(teacher: str, kwargs: dict[str, Any] | None) -> OneLabel:
+    config = describe(teacher, kwargs).config
+    return task_of(config)(config)
+
+
 def prepare_texts(dataset: Rows, split: str, columns: Columns, task: OneLabel) -> Rows:
-    """Rows of a `text`, any `text_pair`, and any `label` as JSON, and their `length` in characters."""
-    if dataset is None:
-        return None
+    """Rows of a `text`, any `text_pair`, any `label` as JSON, and their `length` in characters."""
+    if dataset is None or isinstance(dataset, dict):
+        return dataset and {name: prepare_texts(each, name, columns, task) for name, each in dataset.items()}
     rows = filled_rows(dataset, split)
-    kind = take(dict(rows.features or {}), [(columns or {}).get("label", ""), *LABEL])
+    first = first_cells(rows, columns)
+    text = column_for(TEXT, first) or only_column(first)
+    pair = column_for((*PAIR, "answer", "positive") if isinstance(task, Score) else PAIR, first)
+    label = column_for((*LABEL, "answers", "answer") if isinstance(task, Span) else LABEL, first)
+    kind = (rows.features or {}).get((columns or {}).get("label", label))
     names = getattr(getattr(kind, "feature", kind), "names", [])  # A data set may number the labels in its own order.
     names = names if {x.casefold() for x in names} <= {x.casefold() for x in task.labels} else []
+    if split == "train" and text and pair:
+        note(f"The models read `{text}` and `{pair}` as a pair of texts.")
+    is_numbered = any(re.fullmatch(r"[\d.,\[\] ]+", str(cell)) for cell in first.get(label or "", ()))
+    if split == "train" and is_numbered and not names and label_names(task.config)[1:]:
+        note(f"Check that `{label}` numbers the labels as the teacher does: {dict(enumerate(task.labels[:20]))}.")
     features = Features(dict.fromkeys(COLUMNS, Value("string")) | {"length": Value("int32")})
-    return read_rows(rows, split, columns, partial(_row, task=task, names=dict(enumerate(names))), features)
+    reader = partial(_row, task=task, chosen=(text, pair, label), names=dict(enumerate(names)))
+    return read_rows(rows, split, columns, reader, features)
 
 
-def _row(cells: Cells, task: OneLabel, names: dict[int, str]) -> Cells:
-    if "tokens" in cells and task.by_token and "text" not in cells:
-        cells["text"] = " ".join(map(str, as_list(cells.pop("tokens"))))
-    row: Cells = {"text": take_text(cells, list(cells) if len(cells) == 1 and not cells.keys() & LABEL else TEXT)}
-    pair, label = take(cells, PAIR), take(cells, LABEL if isinstance(task, Span) else LABEL[:-2])
+def _row(cells: Cells, task: OneLabel, chosen: tuple[Any, Any, Any], names: dict[int, str]) -> Cells:
+    text, pair, label = chosen[0], cells.pop(chosen[1], None), cells.pop(chosen[2], None)
+    if text == "tokens" and text in cells:
+        cells[text] = " ".join(map(str, as_list(cells[text])))
+    row: Cells = {"text": take_text(cells, [text] if text else TEXT)}
     if pair is None and isinstance(task, Span):
         raise RowError("it has no `context` for the teacher to find the answer in. Name one as `text_pair`.")
     row["text_pair"] = None if pair is None else as_text(pair, "text_pair")
     if names and label is not None:
         label = [names.get(each, each) for each in label] if isinstance(label, list) else names.get(label, label)
-    answer = None if label is None else task.read(label, row)
+    has_label = label is not None and (label != [] or isinstance(task, ManyLabels))
+    answer = task.read(label, row) if has_label else None
     length = len(row["text"]) + len(row["text_pair"] or "")
     return row | {"label": None if answer is None else json.dumps(answer), "length": length}
 

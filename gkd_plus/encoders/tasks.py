@@ -47,7 +47,7 @@ class OneLabel:
 
     def read(self, label: Any, row: Cells) -> Answer:
         """From a row's cell. Public test sets mark a row that has no label with -1."""
-        return None if str(label) == "-1" and "-1" not in self.labels else self.labels[self.place(label)]
+        return None if str(label) in ("-1", "-1.0") and "-1" not in self.labels else self.labels[self.place(label)]
 
     def logits(self, outputs: ModelOutput, mask: Tensor) -> Tensor:
         return outputs.logits

@@ -135,6 +135,8 @@ class Evaluation:
             task = replace(task, group_of=lambda row: group_of(row.columns, column))
         judge = self._judged if plan.scores_any_row and not of_teacher else None
         records = evaluate(self.by_teacher if of_teacher else self.by_student, self.batches, plan.metrics, task, judge)
+        for record in records:
+            record["max_new_tokens"] = self.sampling.config.max_new_tokens
         if self.teacher_writes and not of_teacher:
             # A collator's whole batch need not travel.
             first = [

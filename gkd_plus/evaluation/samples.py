@@ -58,6 +58,7 @@ def evaluate(
 ) -> list[Stored]:
     """One record for each row of all ranks. All ranks must call this, with as many batches, which may be empty."""
     records: list[Stored] = []
+    named = {name for each in metrics if isinstance(each, OwnMetric) for name in each.named_columns}
     for rows in batches:
         answered = sampler(rows)
         references = task.stand_ins(rows) if task.stand_ins else [task.answer_of(row) for row in rows]
@@ -69,8 +70,9 @@ def evaluate(
         with together():  # A user's function may raise on one rank alone.
             scored = zip(rows, samples, _scores(samples, metrics, task), judged, strict=True)
             own = [_record(*each, task, number=len(records)) for each in scored]
-        for record, sample in zip(own, samples, strict=True) if any(isinstance(x, OwnMetric) for x in metrics) else ():
-            record["columns"] = json.loads(json.dumps(sample.columns, default=str))  # To score an export with.
+        for record, sample in zip(own, samples, strict=True) if named else ():  # To score an export with.
+            cells = {name: cell for name, cell in sample.columns.items() if name in named}
+            record["columns"] = json.loads(json.dumps(cells, default=str))
         records += gathered(own)
     for record in records[SHOWN:]:
         record.pop("tokens", None)

@@ -1,6 +1,5 @@
 """A run's evaluation rows and metrics, from its stored samples, put to any runtime."""
 
-import ast
 import statistics
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,8 +18,7 @@ from ..report.results import read_run
 from ..report.stored import Stored, read_samples
 from ..types import Row
 from .runtime import TIMED_TOKENS, Runtime
-
-_USUAL_ROOM = 128
+from .student import setting_of
 
 
 @dataclass(frozen=True)
@@ -61,30 +59,34 @@ class Exam:
                 "Nothing was written. Try a newer runtime, or `--format hf`."
             )
 
+    def scored(self, answers: Ids, metrics: list[Metric]) -> list[Stored]:
+        given = zip(self.prompts, self.records, answers, strict=True)
+        rows = [Row([], [], prompt, columns=x.get("columns", {})).completed(ids, "student") for prompt, x, ids in given]
+        stored = {id(row): record for row, record in zip(rows, self.records, strict=True)}
+        task = Task(
+            self.student.tokenizer,
+            set(self.student.stop_ids),
+            question_of=lambda row: stored[id(row)].get("question") or stored[id(row)]["prompt"],
+            answer_of=lambda row: stored[id(row)]["reference"] or None,
+        )
+        return [
+            {key: x[key] for key in ("completion", "reference", "scores")}
+            for x in evaluate(list, [rows], metrics, task)
+        ]
+
     def taken_by(self, runtime: Runtime, unquantised: Ids | None = None) -> tuple[Stored, Ids]:
         """A line of the report's table, and the answers."""
         prompts, stops = self.prompts, set(self.student.stop_ids)
         answers = runtime.answers(prompts, self.room)
         if unquantised is not None and any(stops.intersection(ids[:-1]) for ids in answers):
             raise ValueError("The export writes on after one of the student's stop tokens. Nothing was written.")
-        rows = [
-            Row([], [], prompt, columns=each.get("columns", {}))
-            for prompt, each in zip(prompts, self.records, strict=True)
-        ]
-        rows = [row.completed(ids, "student") for row, ids in zip(rows, answers, strict=True)]
-        stored = {id(row): record for row, record in zip(rows, self.records, strict=True)}
-        task = Task(
-            self.student.tokenizer,
-            stops,
-            question_of=lambda row: stored[id(row)].get("question") or stored[id(row)]["prompt"],
-            answer_of=lambda row: stored[id(row)]["reference"] or None,
-        )
-        scored = [
-            {key: x[key] for key in ("completion", "reference", "scores")}
-            for x in evaluate(list, [rows], self.metrics, task)
-        ]
         speed, (parameters, size) = runtime.tokens_a_second(prompts[0]), runtime.size()
-        line = {"runtime": runtime.name, "rows": scored, "parameters": parameters, "bytes": size}
+        line = {
+            "runtime": runtime.name,
+            "rows": self.scored(answers, self.metrics),
+            "parameters": parameters,
+            "bytes": size,
+        }
         line |= {"bits_a_weight": 8 * size / parameters, "tokens_a_second": speed}
         return line | ({} if unquantised is None else _agreement(answers, unquantised)), answers
 
@@ -104,8 +106,7 @@ def _agreement(answers: Ids, unquantised: Ids) -> Stored:
 def exam_of(run: Path, student: ModelInfo, general: list[str]) -> Exam:
     """A folder without samples gets the `general` questions, which show all but a task score."""
     found = read_run(run) if read_samples(run) else None
-    settings = found.models.get("settings", {}) if found else {}
-    has_tools = any(settings.get(name, "None") != "None" for name in ("`tools`", "`environment_factory`"))
+    has_tools = setting_of(run, "tools") or setting_of(run, "environment_factory")
     if found is None or (column := found.column("student")) is None or has_tools:
         why = "An export is run without tools" if has_tools else f"{run} has no samples from `eval_metrics`"
         note(f"{why}, so there is no task score, and answers are compared on {len(general)} general questions.")
@@ -114,9 +115,18 @@ def exam_of(run: Path, student: ModelInfo, general: list[str]) -> Exam:
             render(_conversations(x)[0], tokenize=False, add_generation_prompt=True) if render else x for x in general
         ]
         return Exam(student, [{"prompt": text, "reference": ""} for text in texts], [], TIMED_TOKENS)
-    own = {spec.rpartition(":")[2]: spec for spec in ast.literal_eval(settings.get("`eval_metrics`", "[]")) or ()}
-    specs = [own.get(name, name) for name in found.task_metrics if name != ACCEPTANCE]
-    longest = max(row["scores"]["length"] for row in column.rows)
-    return Exam(
-        student, column.rows, resolve_metrics(specs), max(longest, int(settings.get("`max_new_tokens`", _USUAL_ROOM)))
+    room = max(row.get("max_new_tokens", row["scores"]["length"]) for row in column.rows)
+    exam, own = (
+        Exam(student, column.rows, [], room),
+        {x.rpartition(":")[2]: x for x in setting_of(run, "eval_metrics") or ()},
     )
+    for name in found.task_metrics:
+        try:
+            if name == ACCEPTANCE:
+                raise ValueError("It needs the teacher.")
+            metric = resolve_metrics([own.get(name, name)])
+            exam.scored([row.get("ids", []) for row in column.rows], metric)
+            exam.metrics.extend(metric)
+        except ValueError as error:
+            note(f"The metric `{name}` cannot be computed from the stored samples, and is left out. {error}")
+    return exam

@@ -106,6 +106,11 @@ class OwnMetric:
                 f"The {self.role} `{self.name}` takes {missing}, but the rows give it only {sorted(given)}."
             )
 
+    @property
+    def named_columns(self) -> list[str]:
+        """With `prompt`, which says whether it gets turns or text."""
+        return ["prompt", *(each.name for each in self._parameters())]
+
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function).parameters.values())
 

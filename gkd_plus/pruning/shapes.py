@@ -28,7 +28,7 @@ class Shape:
         return self.groups * self.heads_a_group
 
     def __str__(self) -> str:
-        heads = f"{self.heads} heads in {self.groups} groups"
+        heads = f"{self.heads} heads with {self.groups} for keys and values,"
         return f"{self.layers} layers, a hidden width of {self.hidden}, {heads} and an MLP of {self.mlp}"
 
 

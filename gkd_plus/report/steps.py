@@ -23,6 +23,6 @@ def steps_table(run: Run) -> dict[str, dict[str, str]]:
         cells = {metric: str(score) for metric, score in scores.items() if score}
         cells |= {title: form.format(facts[key]) for key, (title, form) in _MEASURES.items() if key in facts}
         for title, cell in cells.items():
-            columns.setdefault(title, {})[name] = cell
+            columns.setdefault(title, dict.fromkeys(run.steps_taken, ""))[name] = cell
     order = [*run.task_metrics, *(title for title, _ in _MEASURES.values())]
     return {title: columns[title] for title in order if title in columns}

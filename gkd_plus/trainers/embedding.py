@@ -108,6 +108,8 @@ class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
         if student_is_sharded(args):
             raise ValueError("EmbeddingTrainer does not support a sharded student. Launch it with DDP.")
         entry = only_teacher(args, teacher_model)
+        if entry and entry.model is model and isinstance(model, nn.Module):
+            raise ValueError("The teacher is the student itself, so it can teach nothing. Give a copy.")
         names = [name_of(model), name_of(entry.model) if entry else ""]
         args.accelerator_config.dispatch_batches = False  # Batches hold text, which cannot be dispatched.
         set_seed(args.seed)
@@ -138,6 +140,12 @@ class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
         if args.router_mapping:
             raise ValueError("Questions take the route `query`, and answers `document`. Leave out `router_mapping`.")
         give_prompts(student, args.prompts)
+        if args.prompts and isinstance(self.teacher, Embedder) and not any(self.teacher.model.prompts.values()):
+            note("`prompts` are the student's alone. For the teacher too, use a template in `dataset_columns`.")
+        if not isinstance(self.teacher, Embedder) and any("text" in head(x).features for x in _parts(held_out)):
+            check_rows(
+                next(x for x in _parts(held_out) if "text" in head(x).features), args, self.teacher, has_own_loss
+            )
         tables = [head(part) for part in _parts(train)]
         for part in _parts(train):
             check_rows(part, args, self.teacher, has_own_loss)
@@ -160,6 +168,9 @@ class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
             for part in _parts(rows):
                 note_long_texts(part, split, longest, student.max_seq_length, "the student")
         are_similarities = scores and max(scores) <= 1 and not has_own_loss  # Others are taken for logits.
+        if scores and not has_own_loss:
+            scale = "similarities, and multiplied by `similarity_scale`" if are_similarities else "logits"
+            note(f"The student learns from the rows' scores or margins, which are taken for {scale}.")
         return PairCollator(student, args.similarity_scale if are_similarities else 1.0)
 
     def get_batch_sampler(self, dataset: Rows, *args: Any, **kwargs: Any) -> BatchSampler | None:

@@ -16,6 +16,7 @@ from ..generation.toolbox import learn_to_parse, template_for_tools, toolbox_of
 from ..metrics.functions import resolve_metrics, resolve_rewards
 from ..models.loading.compatibility import check_all, describe
 from ..models.loading.identity import are_one_model
+from ..models.loading.kinds import embedder_type, job_for
 from ..models.loading.languages import apply_languages
 from ..models.loading.templates import apply_tokenizer_options
 from ..models.loading.weights import loading_kwargs, skeleton
@@ -85,6 +86,9 @@ def _plan_student(
     student = describe(model, kwargs, getattr(given, "tokenizer", given))
     if student.tokenizer is None:
         raise ValueError(f"Found no tokenizer for the student {student.name!r}. Pass one as `processing_class`.")
+    job = job_for(student.config, False, None)
+    if isinstance(model, str) and (job == "classifier" or (job == "embedding" and embedder_type(model, kwargs))):
+        raise ValueError(f"The student is no language model. Train it with `gkd-plus {job}`.")
     if student.config.is_encoder_decoder != seq2seq:
         other = "GKDTrainer (`gkd-plus gkd`)" if seq2seq else "Seq2SeqGKDTrainer (`gkd-plus seq2seq`)"
         raise ValueError(f"The student is a {student.config.model_type} model. Train it with {other}.")

@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gkd_plus.cli.main import run
 from gkd_plus.export import llama_cpp
 from gkd_plus.export.runtime import Transformers
 from gkd_plus.quantization.grids import grid_of
 from gkd_plus.report.stored import read_steps
+from tests import tiny
 from tests.shipping.conftest import needs_llama_cpp, save_model, save_with_sentencepiece
 
 RECIPE = {"model_name_or_path": "model", "teacher_model_name_or_path": "model", "dataset_name": "rows.jsonl"}
@@ -28,11 +29,12 @@ def test_an_adapters_exports_are_scored_on_the_runs_rows_with_its_own_metric(pla
     Path("own.py").write_text(
         "def noted(completions, note):\n    return [len(x) + len(y) for x, y in zip(completions, note)]"
     )
-    train(use_peft=True, eval_metrics=["token_f1", "own.py:noted"])
+    train(use_peft=True, eval_metrics=["token_f1", "own.py:noted", "acceptance_rate"])
     run(["export", "out", "--format", "hf", "--quantize", "int8", "INT4"])
     steps, stored = read_steps(place / "out"), json.loads(Path("out/samples/eval-2.json").read_text())["rows"]
     assert list(steps) == ["student", "out/exports/out-int8", "out/exports/out-int4"]
     assert [row["scores"]["noted"] for row in steps["student"]["rows"]] == [row["scores"]["noted"] for row in stored]
+    assert all(list(row["columns"]) == ["note"] for row in stored)
     whole, eight, four = steps.values()
     assert (
         whole["parameters"] == four["parameters"]
@@ -47,12 +49,35 @@ def test_an_adapters_exports_are_scored_on_the_runs_rows_with_its_own_metric(pla
         run(["export", "out/exports/out-int4", "--format", "hf"])
 
 
+def test_an_export_has_the_dtype_the_template_options_and_the_length_of_its_training(place):
+    save_model(place / "model", words=tiny.tokenizer(template=tiny.CHATML + "{% if calm %}the river{% endif %}"))
+    train(use_peft=True, dtype="bfloat16", chat_template_kwargs={"calm": True}, save_steps=1, max_new_tokens=3)
+    run(["export", "out/checkpoint-1", "--format=hf"])
+    name = "out/exports/checkpoint-1-whole"
+    asked = AutoTokenizer.from_pretrained(name).apply_chat_template(tiny.chat("a"), tokenize=False)
+    assert asked == "<|im_start|>user\na<|im_end|>\nthe river"
+    line = read_steps(place / "out")[name]
+    assert line["bits_a_weight"] < 17 and max(row["scores"]["length"] for row in line["rows"]) == 3
+
+
+def test_an_export_stage_follows_its_options_keeps_what_is_there_and_obeys_require(place):
+    save_model(place / "model", intermediate_size=144)
+    first = [{"job": "shrink", "parameters": "120K"}, {"quantization_aware": "int4"}]
+    for quantize in ("int8", "int4", "int4"):
+        train(stages=[*first, {"job": "export", "format": "hf", "quantize": quantize, "output": "ship"}])
+    types = {name: line["type"] for name, line in read_steps(place / "out").items() if "type" in line}
+    assert types == {"ship": "int8", "ship-2": "int4"} and len(list(place.glob("ship*"))) == 2
+    with pytest.raises(ValueError, match="misses `require`"):
+        train(stages=[*first, {"job": "export", "format": "hf"}], require={"token_f1": 0.99})
+    assert not Path("out/exports").exists()
+
+
 def test_an_export_with_other_ids_is_an_error_and_leaves_no_file(place, monkeypatch):
     plain = Transformers.prompt_ids
     monkeypatch.setattr(Transformers, "prompt_ids", lambda *given: [1, *plain(*given)])
     with pytest.raises(ValueError, match="chat template gives other ids"):
         run(["export", "model", "--format", "hf", "--output", "shipped/model"])
-    assert not list(Path("shipped").iterdir())
+    assert not list(Path("shipped").iterdir()) and not list(Path("model").glob("gkd_plus*"))
 
 
 def test_what_cannot_be_exported_is_refused(zoo, place, monkeypatch):
@@ -122,13 +147,13 @@ def test_a_gguf_file_stops_on_every_stop_token_and_an_unknown_type_is_refused(pl
     model.lm_head.weight.data[300] = 3 * model.lm_head.weight.data[301]  # It now writes this token often.
     model.generation_config.eos_token_id = [2, 300]
     model.save_pretrained(name)
-    run(["export", name, "--format=gguf", "--output=first.gguf"])
-    line = read_steps(place / name)["first.gguf"]
+    run(["export", name, "--format=gguf", "--quantize=f32"])
+    line = read_steps(place / name)["spm/exports/spm-f32.gguf"]
     assert line["same_tokens"] > 0.98 and sum(row["scores"]["stop_rate"] for row in line["rows"]) > 5
     model.lm_head.weight.data[3 + 0xFF] = 9 * model.lm_head.weight.data[301]
     model.save_pretrained(name)
-    run(["export", name, "--format=gguf", "--output=second.gguf"])
-    assert read_steps(place / name)["second.gguf"]["same_answers"] < 1
+    run(["export", name, "--format=gguf"])
+    assert read_steps(place / name)["spm/exports/spm-whole.gguf"]["same_answers"] < 1
     with pytest.raises(ValueError, match="no type q4. Choose one of:.*q4_k_m"):
         run(["export", name, "--format=gguf", "--quantize=q4"])
 
@@ -140,7 +165,7 @@ def test_a_gguf_file_stops_on_every_stop_token_and_an_unknown_type_is_refused(pl
         ([{}, {"job": "shrink", "layers": 2}], "yet to be distilled"),
         ([{"job": "shrink", "size": 2}, {}], "has `size`"),
         ([{}, {"job": "export", "format": "onnx"}], "Stage 2.*'onnx'"),
-        ([{}, {"job": "export", "format": "hf", "output": "model"}], "exists already"),
+        ([{}, {"job": "export", "format": "hf", "output": 5}], "must be a path"),
     ],
 )
 def test_stages_that_cannot_ship_are_refused_before_any_runs(place, stages, message):

@@ -122,6 +122,14 @@ def test_what_cannot_be_obeyed_is_refused(tmp_path, row, head, student, message)
         build(tmp_path, [{"text": "red cat"} | row], head, student)
 
 
+def test_each_role_has_one_column_for_all_rows(tmp_path, caplog):
+    rows = [{"question": "red", "answer": "cat", "label": label, "score": 1} for label in (0, None)]
+    found = build(tmp_path, rows, HEADS["concordance"]).train_dataset
+    assert (list(found["text_pair"]), list(found["label"])) == (["cat"] * 2, ["0.0", None])
+    many = build(tmp_path, [{"text": "red", "labels": labels} for labels in ([], [2], None)], MANY).train_dataset
+    assert list(many["label"]) == ["[]", '["Blue"]', None] and "{0: 'Red', 1: 'Green', 2: 'Blue'}" in caplog.text
+
+
 def test_long_texts_and_unused_columns_are_named(tmp_path, caplog):
     build(
         tmp_path, [{"text": "red cat " * 200, "source": "web"}, {"text": "dog", "source": None}], HEADS["accuracy"]
@@ -146,6 +154,9 @@ def test_a_file_goes_from_init_to_a_smaller_model_and_its_report(tmp_path, monke
     run(["shrink", "teacher", "small", "--layers=1"])
     run(["init", "--student=small", "--teacher=teacher", "--data=rows.csv"])
     assert "gkd-plus classifier --config recipe.yaml" in capsys.readouterr().out
+    for job, message in (("gkd", "`gkd-plus classifier`"), ("classifier", "not measured during training")):
+        with pytest.raises(ValueError, match=message):
+            run([job, "--config=recipe.yaml", "--metric_for_best_model=agreement"])
     run(["classifier", "--config=recipe.yaml", "--learning_rate=0.01", "--max_steps=40", "--task_weight=0"])
     assert "rows a second" in capsys.readouterr().out
     run(["eval", "--config=recipe.yaml", '--require={"agreement": 0.3}'])

@@ -162,12 +162,23 @@ def test_several_data_sets_train_in_whole_batches_without_duplicates(zoo, tmp_pa
         ([{"question": q, "answer": q, "label": 1} for q in "abc"], {}, "loss would be 0"),
         ([{"text": "a cat"}], {}, "need an embedding model as the teacher"),
         ([ROWS[0] | {"scores": [1, 2, 3]}], {}, "3 scores and 1 negatives"),
+        ([ROWS[0] | {"score": score} for score in ("0,5", "1")], {}, "row 0.*must be a number"),
+        ([ROWS[0] | {"score": score} for score in (None, 1)], {}, "row 0.*0 scores"),
+        ([ROWS[0] | {"score": 0.7, "label": 1}], {}, "could be the scores"),
+        ([{"id": 1, "text": "a cat"}, {"id": 2, "text": ""}], {}, "row 1.*none of"),
+        ([{"the cat sat on the mat": "a dog"}], {}, "would be its header"),
         ([ROWS[0] | {"negative": "['a', 'b']"}], {}, "as Python prints it"),
     ],
 )
 def test_rows_that_cannot_teach_are_refused(zoo, tmp_path, rows, options, message):
     with pytest.raises(ValueError, match=message):
         build(zoo, tmp_path, rows, **options)
+
+
+def test_pairs_that_are_marked_wrong_are_not_trained_as_right_beside_a_teacher(zoo, tmp_path):
+    rows = [{"sentence1": q, "sentence2": a, "label": i % 2} for i, (q, a) in enumerate(tiny.pairs(4))]
+    with pytest.raises(ValueError, match="differ in their `label`"):
+        build(zoo, tmp_path, rows, {"teacher_model": str(zoo / "bert_teacher")})
 
 
 def test_shrink_keeps_all_modules(zoo, tmp_path, monkeypatch):

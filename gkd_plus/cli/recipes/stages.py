@@ -1,6 +1,8 @@
 """A recipe's `stages`, each with all of its options, its folder and the student that it starts from."""
 
 import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,13 @@ class Stage:
     @property
     def trains(self) -> bool:
         return self.job in JOBS
+
+    @contextmanager
+    def naming(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.title}: {error}") from error
 
     def recipe(self, **changes: Any) -> Recipe:
         recipe = recipe_of(self.job, self.options | changes)

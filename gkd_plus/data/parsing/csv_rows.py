@@ -9,7 +9,10 @@ from ..formats import COLUMNS, is_blank
 from .json_text import MAX_ROW_SIZE
 
 _DELIMITERS = ",;\t|"
-_KNOWN = {*COLUMNS, *"sentence sentence1 premise tokens label query anchor positive negative passage".split()}
+_KNOWN = {
+    *COLUMNS,
+    *"sentence sentence1 text1 question1 premise tokens label query anchor positive negative passage".split(),
+}
 
 
 def csv_rows(lines: Iterator[str], name: str, usual_delimiter: str) -> Iterator[tuple[str, str]]:
