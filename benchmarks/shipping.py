@@ -1,8 +1,9 @@
 """Quantisation-aware distillation, pruning and draft models, on SmolLM2 and GSM8K.
 
-    python -m benchmarks.shipping rounding --data GSM8K_FOLDER --options '{"max_steps": 100}'
+    python -m benchmarks.shipping rounding --data FOLDER/gsm8k --options '{"max_steps": 100}'
 
-The folder has gsm8k_train.jsonl and gsm8k_test.jsonl. Settings are tried with `--split validation`.
+It reads DATA_train.jsonl and DATA_test.jsonl, so `--data recipes/data/sums` names the demo's sums.
+Settings are tried with `--split validation`.
 """
 
 import argparse
@@ -26,6 +27,7 @@ SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "3
 USUAL = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 USUAL |= {"lmbda": 0.0, "divergence": "forward_kl", "activation_checkpointing": False, "warmup_steps": 3}
 USUAL |= {"per_device_train_batch_size": 4, "logging_steps": 10, "teacher_model_init_kwargs": {"dtype": "float32"}}
+SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0}
 
 
 def load(name):
@@ -85,57 +87,75 @@ def pruning(train, unseen, folder, options):
     return compared(divergences(models, load(SMALL), unseen), "pruned", "layers") | facts
 
 
-def draft(train, unseen, folder, options, tokens=64):
+def prompts_of(rows, tokenizer):
+    turns = [[{"role": "user", "content": row["question"]}] for row in rows]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, padding=True, return_tensors="pt")
+
+
+def draft(train, unseen, folder, options):
     """Rejections are one minus the shared probability, at each token of answers that the large model samples."""
-    trained, seconds = distil(SMALL, LARGE, train, folder, {"divergence": "tvd", "max_new_tokens": tokens} | options)
-    return drafting({"undistilled": load(SMALL), "distilled": trained}, load(LARGE), unseen, tokens) | {
-        "seconds": seconds
-    }
-
-
-@torch.no_grad()
-def drafting(drafts, target, unseen, tokens):
+    options = {"divergence": "tvd", "seq_kd": True, "temperature": 1.0, "max_new_tokens": 64} | options
+    trained, seconds = distil(SMALL, LARGE, train, folder, options)
+    drafts, target, found = {"undistilled": load(SMALL), "distilled": trained}, load(LARGE), {}
     tokenizer = transformers.AutoTokenizer.from_pretrained(LARGE, padding_side="left")
-    turns = [[{"role": "user", "content": row["question"]}] for row in unseen]
-    batch = tokenizer.apply_chat_template(turns, add_generation_prompt=True, padding=True, return_tensors="pt")
+    batch = prompts_of(unseen, tokenizer)
+    start = batch["input_ids"].shape[1]
     torch.manual_seed(0)
-    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "max_new_tokens": tokens, "min_new_tokens": tokens}
-    found, prompts = {name: [] for name in drafts}, []
-    for ids, padding in zip(target.generate(**batch, **sampling), (batch["attention_mask"] == 0).sum(1), strict=True):
-        prompts.append(ids[None, padding:-tokens])
-        wanted = target(ids[None, padding:-1], logits_to_keep=tokens).logits.softmax(-1)
+    written = target.generate(**batch, **SAMPLING, max_new_tokens=options["max_new_tokens"])
+    for ids, padding in zip(written, (batch["attention_mask"] == 0).sum(1), strict=True):
+        count = min(len(ids) - start, int((ids[start:] != tokenizer.eos_token_id).sum()) + 1)
+        with torch.no_grad():
+            read = {"input_ids": ids[None, padding : start + count - 1], "logits_to_keep": count}
+            wanted = target(**read).logits.softmax(-1)
+            for name, model in drafts.items():
+                shared = torch.minimum(model(**read).logits.softmax(-1), wanted).sum(-1)
+                found.setdefault(name, []).append(1 - shared.mean().item())
+    return compared(found, "distilled", "undistilled") | {"seconds": seconds}
+
+
+def speed(train, unseen, folder, options):
+    """Tokens a second of transformers' assisted generation, with the draft that is in `folder`, over those without."""
+    drafts, target = {"none": None, "undistilled": load(SMALL), "distilled": load(folder)}, load(LARGE)
+    tokenizer, spent = transformers.AutoTokenizer.from_pretrained(LARGE), {name: torch.zeros(2) for name in drafts}
+    for row in unseen:
         for name, model in drafts.items():
-            given = model(ids[None, padding:-1], logits_to_keep=tokens).logits.softmax(-1)
-            found[name].append(1 - torch.minimum(given, wanted).sum(-1).mean().item())
-    times = dict.fromkeys([None, *drafts], 0.0)
-    for prompt in prompts[:3]:
-        for name in times:
-            start = time.perf_counter()
-            target.generate(prompt, assistant_model=drafts.get(name), **sampling)
-            times[name] += time.perf_counter() - start
-    speeds = {f"{name} speed-up": times[None] / times[name] for name in drafts}
-    return compared(found, "distilled", "undistilled") | speeds
+            prompt, start = prompts_of([row], tokenizer), time.perf_counter()
+            torch.manual_seed(0)
+            ids = target.generate(**prompt, assistant_model=model, **SAMPLING | {"max_new_tokens": 64} | options)
+            spent[name] += torch.tensor([ids.shape[1] - prompt["input_ids"].shape[1], time.perf_counter() - start])
+    rates = {name: float(tokens / seconds) for name, (tokens, seconds) in spent.items()}
+    return {name: rate / rates["none"] for name, rate in rates.items()}
 
 
 def main():
-    tasks = {task.__name__: task for task in (rounding, pruning, draft)}
+    tasks = {task.__name__: task for task in (rounding, pruning, draft, speed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--output", help="keeps the student. `speed` reads its draft from there")
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--rows", type=int, default=48, help="to score on")
     parser.add_argument("--options", type=json.loads, nargs="+", default=[{}], help="each is a run of its own")
     given = parser.parse_args()
     disable_progress_bars(), transformers.utils.logging.disable_progress_bar()
-    train, test = (
-        [json.loads(line) for line in (given.data / f"gsm8k_{name}.jsonl").read_text().splitlines()]
-        for name in ("train", "test")
-    )
+    files = (Path(f"{given.data}_{name}.jsonl") for name in ("train", "test"))
+    train, test = ([json.loads(line) for line in file.read_text().splitlines()] for file in files)
     unseen = (test if given.split == "test" else train[:100])[: given.rows]
     for options in given.options:
         with tempfile.TemporaryDirectory() as folder:
-            result = tasks[given.task](train[100:], unseen, folder, options)
-        print(json.dumps({"task": given.task, "split": given.split, "rows": given.rows, "options": options} | result))
+            result = tasks[given.task](train[100:], unseen, given.output or folder, options)
+        print(
+            json.dumps(
+                {
+                    "task": given.task,
+                    "data": given.data.name,
+                    "split": given.split,
+                    "rows": given.rows,
+                    "options": options,
+                }
+                | result
+            )
+        )
 
 
 if __name__ == "__main__":
