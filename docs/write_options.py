@@ -67,7 +67,7 @@ def options_table(owner):
     def default(each):
         return "automatic" if each.name == "padding_free" else f"`{each.default}`"
 
-    own = [each for each in own_options(owner) if each.default is not MISSING and "help" in each.metadata]
+    own = [each for each in own_options(owner) if each.default is not MISSING]
     return table(["Option", "Default", "Meaning"], [(f"`{x.name}`", default(x), x.metadata["help"]) for x in own])
 
 

@@ -27,10 +27,11 @@ class ClassifierConfig(EncoderOptions, AdaptorConfig):
 
     divergence: str = option("forward_kl", DIVERGENCE)
     task_weight: float = option(1.0, "Weight of the loss on the rows' own labels.", 0)
-    train_sampling_strategy: str = "group_by_length"
-    learning_rate: float = 1e-4
-    per_device_train_batch_size: int = 16
-    per_device_eval_batch_size: int = 32
+    # transformers' own options, with other defaults. A resume compares them as it does in every trainer.
+    train_sampling_strategy: str = option("group_by_length", "Like lengths need little padding.", on_resume="ignore")
+    learning_rate: float = option(1e-4, "At its highest.", 0, on_resume="ignore")
+    per_device_train_batch_size: int = option(16, "Rows in a micro-batch.", 1, on_resume="ignore")
+    per_device_eval_batch_size: int = option(32, "The same in evaluation.", 1, on_resume="ignore")
 
     def _check(self) -> None:
         checked_columns(self.dataset_columns, COLUMNS)
