@@ -87,10 +87,9 @@ def shrink_stage(stage: Stage, following: Recipe, earlier_run: str) -> str:
 
 
 def score_stages(stages: list[Stage], last: Recipe) -> None:
-    """On the rows of the verdict, for a recipe that shrinks or exports."""
+    """On the rows of the verdict."""
     run = stages[-1].folder
-    ships = any(stage.job in (SHRINK, EXPORT) for stage in stages)
-    if not (ships and last.metrics) or last.job == "seq2seq" or describe(last.base, None).takes_images:
+    if not last.metrics or last.job == "seq2seq" or describe(last.base, None).takes_images:
         return
     folders = {"start": Path(last.base)}
     for stage in (each for each in stages if each.folder != run and (each.trains or each.job == SHRINK)):

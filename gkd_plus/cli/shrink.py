@@ -16,8 +16,9 @@ from transformers import PreTrainedModel
 
 from ..config.options import checked_columns, listed
 from ..data.batching.collator import AlignmentCollator
-from ..data.prepare import Rows, prepare_dataset
+from ..data.prepare import Rows, tokenized
 from ..data.sources import load_source
+from ..data.summary import summarized
 from ..data.texts import head
 from ..models.fast.onednn import use_onednn
 from ..models.loading.adapters import find_adapter
@@ -124,7 +125,9 @@ def _some_rows(teacher: ModelInfo, data: Rows, columns: dict[str, str] | None, c
     table = head(data)
     some = table.select(sorted(random.Random(0).sample(range(len(table)), min(count, len(table)))))
     collator = AlignmentCollator(teacher.tokenizer, _LONGEST_ROW, dataset_columns=checked_columns(columns))
-    return collator.rows(list(prepare_dataset(some, collator.encoder, "measuring")))
+    encoded = tokenized(some, collator.encoder, "measuring")  # A stage does this on one rank, so with no collective.
+    summarized(encoded, "measuring").refuse_if_empty(collator.encoder.budget.prompt_room())
+    return collator.rows([row for row in encoded if row["input_ids"]])
 
 
 def _copy_modules(teacher: str, folder: Path, hub: dict[str, Any]) -> None:

@@ -12,7 +12,16 @@ from transformers import TrainerCallback, TrainingArguments
 
 from ..answering.questions import Question, questions
 from ..core._compat import outside_student_sharding
-from ..core.distributed import gathered, main_first, note, on_first_rank, rank, together, world_size
+from ..core.distributed import (
+    gathered,
+    leave_the_other_ranks,
+    main_first,
+    note,
+    on_first_rank,
+    rank,
+    together,
+    world_size,
+)
 from ..core.formats import read_versioned, versioned
 from ..data.formats import TEACHERS_ANSWER
 from ..data.held_out import key_of
@@ -44,7 +53,11 @@ def run_stages(stages: list[Stage]) -> None:
                     recipe, earlier_run = _train(stage, barred, earlier_run)
             clear_device_cache(garbage_collection=True)
         is_good_enough = conclude(recipe, measures=True)
-    if rank() == 0:  # The others do not wait, since a conversion may take longer than a collective call can.
+    if not any(stage.job in (SHRINK, EXPORT) for stage in stages):
+        return
+    is_first = rank() == 0
+    leave_the_other_ranks()  # A conversion may outlast a collective call, and compressed-tensors would make its own.
+    if is_first:
         with outside_student_sharding():
             score_stages(stages, recipe)
             for stage in (each for each in stages if each.job == EXPORT):

@@ -68,7 +68,9 @@ def evaluate(
             for row, reference in zip(answered, references, strict=True)
         ]
         with together():  # A user's function may raise on one rank alone.
-            scored = zip(rows, samples, _scores(samples, metrics, task), judged, strict=True)
+            scored = zip(
+                rows, samples, sample_scores(samples, metrics, task.stop_ids, task.extras()), judged, strict=True
+            )
             own = [_record(*each, task, number=len(records)) for each in scored]
         for record, sample in zip(own, samples, strict=True) if named else ():  # To score an export with.
             cells = {name: cell for name, cell in sample.columns.items() if name in named}
@@ -104,12 +106,14 @@ def _means(records: Sequence[Stored]) -> dict[str, float]:
     return found | {f"{key}_rows": len(pairs) for key, pairs in weighted.items() if len(pairs) < len(records)}
 
 
-def _scores(samples: list[Sample], metrics: Sequence[Metric], task: Task) -> list[dict[str, float]]:
-    scores = [behaviour(each.ids, task.stop_ids) for each in samples]
+def sample_scores(
+    samples: list[Sample], metrics: Sequence[Metric], stop_ids: set[int], extras: Mapping[str, object]
+) -> list[dict[str, float]]:
+    scores = [behaviour(each.ids, stop_ids) for each in samples]
     for own, each in zip(scores, samples, strict=True):
         own |= {} if each.reference is None else reference_scores(each.answer, without_reasoning(each.reference))
     for metric in metrics if samples else ():
-        for own, value in zip(scores, metric.scores(samples, task.extras()), strict=True):
+        for own, value in zip(scores, metric.scores(samples, extras), strict=True):
             own.pop(metric.name, None)  # A user's function may have the name of a usual measure.
             own |= {} if value is None else {metric.name: value}
     return scores

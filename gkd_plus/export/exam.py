@@ -10,9 +10,9 @@ from jinja2 import TemplateError
 
 from ..core.distributed import note
 from ..data.messages import Message
-from ..evaluation.samples import Task, evaluate
+from ..evaluation.samples import sample_scores
 from ..generation.settings import Ids
-from ..metrics.functions import ACCEPTANCE, Metric, resolve_metrics
+from ..metrics.functions import ACCEPTANCE, Metric, resolve_metrics, sample_of
 from ..models.loading.compatibility import ModelInfo
 from ..report.results import read_run
 from ..report.stored import Stored, read_samples
@@ -60,19 +60,14 @@ class Exam:
             )
 
     def scored(self, answers: Ids, metrics: list[Metric]) -> list[Stored]:
-        given = zip(self.prompts, self.records, answers, strict=True)
-        rows = [Row([], [], prompt, columns=x.get("columns", {})).completed(ids, "student") for prompt, x, ids in given]
-        stored = {id(row): record for row, record in zip(rows, self.records, strict=True)}
-        task = Task(
-            self.student.tokenizer,
-            set(self.student.stop_ids),
-            question_of=lambda row: stored[id(row)].get("question") or stored[id(row)]["prompt"],
-            answer_of=lambda row: stored[id(row)]["reference"] or None,
-        )
-        return [
-            {key: x[key] for key in ("completion", "reference", "scores")}
-            for x in evaluate(list, [rows], metrics, task)
-        ]
+        """It needs no other rank."""
+        samples = []
+        for prompt, record, ids in zip(self.prompts, self.records, answers, strict=True):
+            row = Row([], [], prompt, columns=record.get("columns", {})).completed(ids, "student")
+            question = record.get("question") or record["prompt"]
+            samples.append(sample_of(row, question, record["reference"] or None, self.student.tokenizer))
+        scored = zip(samples, sample_scores(samples, metrics, set(self.student.stop_ids), {}), strict=True)
+        return [{"completion": x.completion, "reference": x.reference or "", "scores": own} for x, own in scored]
 
     def taken_by(self, runtime: Runtime, unquantised: Ids | None = None) -> tuple[Stored, Ids]:
         """A line of the report's table, and the answers."""

@@ -13,6 +13,7 @@ from gkd_plus.export.runtime import Transformers
 from gkd_plus.quantization.grids import grid_of
 from gkd_plus.report.stored import read_steps
 from tests import tiny
+from tests.ranks.launch import assert_succeeded, free_port, python
 from tests.shipping.conftest import needs_llama_cpp, save_model, save_with_sentencepiece
 
 RECIPE = {"model_name_or_path": "model", "teacher_model_name_or_path": "model", "dataset_name": "rows.jsonl"}
@@ -70,6 +71,17 @@ def test_an_export_stage_follows_its_options_keeps_what_is_there_and_obeys_requi
     with pytest.raises(ValueError, match="misses `require`"):
         train(stages=[*first, {"job": "export", "format": "hf"}], require={"token_f1": 0.99})
     assert not Path("out/exports").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_shrink_train_and_export(place):
+    stages = [{"job": "shrink", "parameters": "120K"}, {}, {"job": "export", "format": "hf", "quantize": "int4"}]
+    Path("recipe.yaml").write_text(yaml.safe_dump(RECIPE | {"stages": stages, "per_device_train_batch_size": 2}))
+    launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    assert_succeeded(
+        python(*launch, f"--master_port={free_port()}", "-m", "gkd_plus", "gkd", "--config=recipe.yaml", cwd=place)
+    )
+    assert list(read_steps(place / "out")) == ["start", "stage 1 (shrink)", "student", "out/exports/out-int4"]
 
 
 def test_an_export_with_other_ids_is_an_error_and_leaves_no_file(place, monkeypatch):
