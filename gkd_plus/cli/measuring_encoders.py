@@ -66,7 +66,8 @@ def _timed(model: nn.Module, answer: Callable[[], list]) -> tuple[list, Stored]:
 def _classifiers(args: Any, students: dict[str, str], rows: list[Cells]) -> Measured:
     models = classifiers_of(args, only_teacher(args, None), *students.values())
     for role, each in zip(("teacher", *students), models, strict=True):
-        each.model.to(args.device), each.answers(rows[:1], 1)  # The first call is slow.
+        each.model.to(args.device)
+        each.answers(rows[:1], 1)  # The first call is slow.
         answers, costs = _timed(each.model, partial(each.answers, rows, args.eval_batch_size))
         if role == "teacher":
             teachers = answers

@@ -38,10 +38,7 @@ def read_models(run: Path) -> Stored:
 
 def write_costs(run: Path, role: str, costs: Stored) -> None:
     """A model's `parameters` and `tokens_a_second`. They differ each time, so those that they replace are not kept."""
-    folder = RunFolder(run)
-    folder.go_on()
-    with folder.writing() as place:
-        (place / COSTS).write_text(versioned(read_costs(run) | {role: costs}, indent=1))
+    _replace(run, COSTS, versioned(read_costs(run) | {role: costs}, indent=1))
 
 
 def read_costs(run: Path) -> Stored:
@@ -50,14 +47,18 @@ def read_costs(run: Path) -> Stored:
 
 def write_step(run: Path, name: str, line: Stored) -> None:
     """The scores and costs of a stage's student, or of an export."""
-    folder = RunFolder(run)
-    folder.go_on()
-    with folder.writing() as place:
-        (place / STEPS).write_text(versioned({"steps": read_steps(run) | {name: line}}))
+    _replace(run, STEPS, versioned({"steps": read_steps(run) | {name: line}}))
 
 
 def read_steps(run: Path) -> Stored:
     return (_read(run / STEPS) or {}).get("steps", {})  # type: ignore[no-any-return]
+
+
+def _replace(run: Path, name: str, text: str) -> None:
+    folder = RunFolder(run)
+    folder.go_on()
+    with folder.writing() as place:
+        (place / name).write_text(text)
 
 
 def _read(path: Path) -> Stored | None:

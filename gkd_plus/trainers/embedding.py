@@ -142,10 +142,9 @@ class EmbeddingTrainer(Publishing, Stopping, SentenceTransformerTrainer):
         give_prompts(student, args.prompts)
         if args.prompts and isinstance(self.teacher, Embedder) and not any(self.teacher.model.prompts.values()):
             note("`prompts` are the student's alone. For the teacher too, use a template in `dataset_columns`.")
-        if not isinstance(self.teacher, Embedder) and any("text" in head(x).features for x in _parts(held_out)):
-            check_rows(
-                next(x for x in _parts(held_out) if "text" in head(x).features), args, self.teacher, has_own_loss
-            )
+        plain = [part for part in _parts(held_out) if "text" in head(part).features]
+        if plain and not isinstance(self.teacher, Embedder):
+            check_rows(plain[0], args, self.teacher, has_own_loss)
         tables = [head(part) for part in _parts(train)]
         for part in _parts(train):
             check_rows(part, args, self.teacher, has_own_loss)
