@@ -38,7 +38,7 @@ def a_step(case: str, folder: Path, batch: int = ROWS, opening: int = 0, **optio
 
 
 def unshared_opening(folder: Path) -> dict[str, Any]:
-    with patch("gkd_plus.models.fast.varlen.LEAST_SHARED", math.inf):
+    with patch("gkd_plus.models.fast.end_to_end.LEAST_SHARED", math.inf):
         return a_step("gkd_plus_off", folder, opening=256, **OURS)
 
 

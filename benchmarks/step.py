@@ -119,11 +119,11 @@ def time_steps(trainer: Any, steps: int) -> dict[str, Any]:
         result["seconds"] = (ends[-1] - ends[0]) / (steps - 1)
     first, last = trainer.state.log_history[0], trainer.state.log_history[steps - 1]
     if getattr(getattr(trainer, "distillation_parts", None), "by_tokens", None):  # Which of the paths were taken.
-        from gkd_plus.models.fast.varlen import attends_in_one_call
+        from gkd_plus.models.fast.end_to_end import end_to_end_of
 
         parts = trainer.distillation_parts
         result |= {"micro_batch_tokens": parts.by_tokens.limits.micro_batch}
-        result |= {"fixed_shapes": parts.loaded.writer.decoder.is_on, "one_call": attends_in_one_call(trainer.model)}
+        result |= {"fixed_shapes": parts.loaded.writer.decoder.is_on, "one_call": end_to_end_of(trainer.model).one_call}
     return result | {"loss": first["loss"]} | {key: value for key, value in last.items() if key.startswith("time/")}
 
 

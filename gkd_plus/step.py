@@ -70,7 +70,8 @@ class Step:
         self.tally.add("completion_length", count_targets(rows), len(rows))
         counts = [sum(map(term.count, batches)) for term in self.terms]
         targets, tokens, *counts = summed([count_targets(rows), sum(len(row.input_ids) for row in rows), *counts])
-        return Window(batches, [count / world_size() for count in counts], targets, tokens)
+        copies = batches[0][0].shared_by if batches and batches[0] else 1  # So many ranks have counted each row.
+        return Window(batches, [count / copies / world_size() for count in counts], targets // copies, tokens // copies)
 
     def expect(self, rows: Sequence[Row]) -> None:
         """Tells the teacher which rows are to come. All ranks must call this."""
@@ -91,7 +92,7 @@ class Step:
             with self.stopwatch.timing("teacher"):
                 scores = stack.enter_context(self.teacher.score(rows, needs)) if needs else Scores()
             self.tally.watch_teacher(scores)
-            return scores
+            return scores if packed.share is None else scores.part(packed.share)
 
         def apply_terms(student: Scores) -> list[Tensor]:
             """Runs twice inside the student's call: at its head with the logits, and at its end with the rest."""

@@ -67,6 +67,7 @@ class Row:
     per_token: Mapping[str, Sequence[float]] = field(default_factory=dict)  # Each has one value for each label.
     collated: Collated | None = None
     images: tuple["Picture", ...] = ()  # Those whose tokens are in the prompt, in order.
+    shared_by: int = 1  # How many ranks have this row, and each run a slice of it.
 
     @property
     def image_key(self) -> bytes:
@@ -160,6 +161,8 @@ class Packed:
     labels: Tensor  # `[targets]`
     owners: Tensor  # `[targets]`: the index of each target's row.
     places: Mapping[str, Places]  # Under `layers`, the positions that predict the targets.
+    # Where ranks share the rows: which of all targets are this rank's. `rows` then has no labels for the others.
+    share: slice | None = None
 
     def per_row(self, values: Sequence[float]) -> Tensor:
         """`[targets]`: each target gets its row's value."""
@@ -190,6 +193,10 @@ class Scores:
     # Why a teacher's logits are only stand-ins. To raise it at once would leave the other ranks waiting, so the step
     # runs to its end and then raises it on all of them, before the update.
     failure: Exception | None = None
+
+    def part(self, targets: slice) -> "Scores":
+        logits = None if self.logits is None else self.logits.part(targets)
+        return replace(self, logits=logits, values={name: each[targets] for name, each in self.values.items()})
 
     @property
     def projection(self) -> Projection:

@@ -25,8 +25,10 @@ def pytest_collection_finish():
 def zoo(tmp_path_factory):
     """A folder of tiny saved models, each with its tokenizer."""
     from tests import agent, seeing, tiny
+    from tests.ranks import long_rows
 
     folder = tiny.save_zoo(tmp_path_factory.mktemp("zoo"))
     agent.save_models(folder / "agent")
     seeing.save_models(folder)
+    long_rows.save_models(folder)
     return folder

@@ -18,8 +18,8 @@ from gkd_plus.models.fast import varlen
 READS = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "_unique2", "masked_select", "lift_fresh"}
 
 
-def _sequences(query, key, value, query_starts, key_starts, most_queries, most_keys, scale):
-    """Each one's two slices, its weights of attention as `[heads, queries, keys]`, and its states, head by head."""
+def _sequences(query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window):
+    """Each one's two slices, its scores as `[heads, queries, keys]`, and its states, head by head."""
     assert query.dtype == key.dtype == value.dtype and query.dtype in varlen.KERNEL_DTYPES
     assert query.dim() == 3 and query.shape[2] % 8 == 0 and all(x.stride(2) == 1 for x in (query, key, value))
     assert query_starts.dtype == key_starts.dtype == torch.int32
@@ -29,21 +29,46 @@ def _sequences(query, key, value, query_starts, key_starts, most_queries, most_k
         q, k, v = (x.transpose(0, 1).double() for x in (query[a:b], key[c:d], value[c:d]))
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
         later = torch.ones(b - a, d - c, dtype=torch.bool).triu((d - c) - (b - a) + 1)
-        yield slice(a, b), slice(c, d), (q @ k.mT * scale).masked_fill(later, -torch.inf).softmax(-1), q, k, v
+        if window is not None and window >= 0:
+            later |= torch.ones_like(later).tril((d - c) - (b - a) - window - 1)
+        yield slice(a, b), slice(c, d), (q @ k.mT * scale).masked_fill(later, -torch.inf), q, k, v
 
 
-def _forward(query, key, value, q_starts, k_starts, most_q, most_k, dropout, causal, debug, *, scale=None, **_):
-    assert causal and not dropout
+def _forward(
+    query,
+    key,
+    value,
+    q_starts,
+    k_starts,
+    most_q,
+    most_k,
+    dropout,
+    causal,
+    debug,
+    *,
+    scale=None,
+    window_size_left=None,
+    window_size_right=None,
+    **_,
+):
+    assert (causal or window_size_right == 0) and not dropout
+    log_sums = torch.zeros(query.shape[1], len(query))
     output, scale = torch.empty_like(query), scale or query.shape[2] ** -0.5
-    for own, _, weights, _, _, v in _sequences(query, key, value, q_starts, k_starts, most_q, most_k, scale):
-        output[own] = (weights @ v).transpose(0, 1)
-    return output, torch.zeros(query.shape[1], len(query)), *(torch.empty(0) for _ in range(3))
+    for own, _, scores, _, _, v in _sequences(
+        query, key, value, q_starts, k_starts, most_q, most_k, scale, window_size_left
+    ):
+        output[own], log_sums[:, own] = (scores.softmax(-1) @ v).transpose(0, 1), scores.logsumexp(-1)
+    return output, log_sums, *(torch.empty(0) for _ in range(3))
 
 
-def _backward(outer, query, key, value, out, lse, q_starts, k_starts, most_q, most_k, *_, scale=None, **__):
+def _backward(
+    outer, query, key, value, out, lse, q_starts, k_starts, most_q, most_k, *_, scale=None, window_size_left=None, **__
+):
     grads, scale = [torch.empty_like(x) for x in (query, key, value)], scale or query.shape[2] ** -0.5
-    for own, its, weights, q, k, v in _sequences(query, key, value, q_starts, k_starts, most_q, most_k, scale):
-        from_above = outer[own].transpose(0, 1).double()
+    for own, its, scores, q, k, v in _sequences(
+        query, key, value, q_starts, k_starts, most_q, most_k, scale, window_size_left
+    ):
+        from_above, weights = outer[own].transpose(0, 1).double(), scores.softmax(-1)
         by_weight = from_above @ v.mT
         by_score = weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True)) * scale
         grads[0][own] = (by_score @ k).transpose(0, 1)
@@ -124,6 +149,7 @@ def cuda_path(any_dtype=True):
     Graph.made = Graph.replays = 0
     changes = {
         "gkd_plus.models.fast.varlen.has_kernel": lambda device: True,
+        "gkd_plus.models.fast.end_to_end.has_kernel": lambda device: True,
         "gkd_plus.models.fast.varlen.KERNEL_DTYPES": varlen.KERNEL_DTYPES + (torch.float32, torch.float64) * any_dtype,
         "gkd_plus.generation.graphs.torch": _Torch(),
         "gkd_plus.generation.graphs.has_graphs": lambda device: True,

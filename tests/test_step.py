@@ -14,10 +14,8 @@ from gkd_plus import AlignmentCollator
 from gkd_plus.core.tally import Tally
 from gkd_plus.generation.settings import Sampling
 from gkd_plus.generation.student import StudentWriter
-from gkd_plus.layouts.flat import SharedPrefixLayout
 from gkd_plus.layouts.padded import PaddedLayout
 from gkd_plus.losses.divergences import Divergence
-from gkd_plus.models.fast.row_attention import use_row_attention
 from gkd_plus.models.head import HeadReader, check_head
 from gkd_plus.models.scoring import Scorer
 from gkd_plus.rollouts.dataset import DatasetRollout
@@ -32,17 +30,22 @@ from tests import reference, tiny, watch
 CPU = torch.device("cpu")
 COLLATOR = AlignmentCollator(tiny.tokenizer())
 ROWS = COLLATOR.rows(list(tiny.chats(6)))
-LAYOUTS = pytest.mark.parametrize("layout", [PaddedLayout, SharedPrefixLayout])
+
+
+def padded(model):
+    return PaddedLayout(CPU)
+
+
+LAYOUTS = pytest.mark.parametrize("layout", [padded, tiny.flat])
 
 
 def models():
     student, teacher = tiny.model(), tiny.model(seed=1, width=32, layers=4)
-    use_row_attention(student), use_row_attention(teacher)
     return student, teacher
 
 
 @LAYOUTS
-@pytest.mark.parametrize("teachers_layout", [PaddedLayout, SharedPrefixLayout])
+@pytest.mark.parametrize("teachers_layout", [padded, tiny.flat])
 @pytest.mark.parametrize("on_policy", [False, True])
 def test_any_parts_give_the_plain_update(layout, teachers_layout, on_policy):
     student, teacher = models()
@@ -53,7 +56,7 @@ def test_any_parts_give_the_plain_update(layout, teachers_layout, on_policy):
         new = [plain.generate(torch.tensor([r.prompt]), config)[0, len(r.prompt) :].tolist() for r in ROWS]
         batch = COLLATOR.from_completions([row.prompt for row in ROWS], new)
     terms = [DivergenceTerm(Divergence("reverse_kl"), 0.7, ce_weight=0.3), DivergenceTerm(Divergence("tvd"), 2.0)]
-    step = Step(Scorer(student), rollout, layout(CPU), LocalTeacher(teacher, teachers_layout(CPU)), terms)
+    step = Step(Scorer(student), rollout, layout(student), LocalTeacher(teacher, teachers_layout(teacher)), terms)
     step.train(student, torch.optim.SGD(student.parameters(), 1.0), [ROWS[:2], ROWS[2:]], 0)
 
     first = {"divergence": "reverse_kl", "distill_weight": 0.7, "ce_weight": 0.0 if on_policy else 0.3}
@@ -65,18 +68,20 @@ def test_any_parts_give_the_plain_update(layout, teachers_layout, on_policy):
 
 def test_micro_batches_run_on_a_device_that_cannot_be_read():
     """For padded rows transformers itself reads from the device, so `tests/ranks` watches our own calls there."""
-    meta, layout = torch.device("meta"), SharedPrefixLayout
-    student, teacher = models()
+    meta, (student, teacher) = torch.device("meta"), models()
+    layouts = tiny.flat(student), tiny.flat(teacher)
+    for layout in layouts:
+        layout.model.device = meta
     terms = [
         DivergenceTerm(ce_weight=0.5, logs_accuracy=True),
         HiddenTerm(student, "layers", [(0, 1), (1, 3)], 1.0, "mse", True),
     ]
     terms[1].attach_projections((16, 32))
-    local = LocalTeacher(teacher, layout(meta))
+    local = LocalTeacher(teacher, layouts[1])
     scorer = Scorer(student, head=check_head(student, CPU, "student"))
     local.scorer.head = check_head(teacher, CPU, "teacher")
     student.to(meta).train(), teacher.to(meta)
-    step = Step(scorer, DatasetRollout(), layout(meta), local, terms, Tally(meta))
+    step = Step(scorer, DatasetRollout(), layouts[0], local, terms, Tally(meta))
     window = step.prepare([ROWS[:3], [replace(row, source="student") for row in ROWS[3:]]], 0)
     for rows in window.batches:
         loss = step.loss(student, rows, window.counts)

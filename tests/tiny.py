@@ -12,9 +12,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from gkd_plus import GKDConfig, GKDTrainer
 from gkd_plus.core._compat import saving_on_any_rank
+from gkd_plus.layouts.choice import causal_layout
+from gkd_plus.layouts.flat import SharedPrefixLayout
+from gkd_plus.layouts.padded import PaddedLayout
 
 WORDS = "red green blue cat dog bird runs sleeps sings near under over the a tree river house".split()
 VOCAB = 320
+DENSE = ("gemma", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 CHATML = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -164,6 +168,13 @@ def gkd(zoo, folder, student="student", teacher="teacher", data=None, trainer=No
     student, teacher = (str(zoo / x) if isinstance(x, str) else x for x in (student, teacher))
     args = GKDConfig(str(folder), **SGD | {"lmbda": 0.0, "max_new_tokens": 6} | options)
     return kind(student, teacher, args, train_dataset=chats(8) if data is None else data, **trainer or {})
+
+
+def flat(network, device="cpu"):
+    """The layout that lays its rows end to end."""
+    layout = causal_layout(network, "student", True, PaddedLayout(torch.device(device))).chosen
+    assert isinstance(layout, SharedPrefixLayout)
+    return layout
 
 
 def weights(network):

@@ -16,14 +16,12 @@ from ..core.distributed import any_rank
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample
 from ..generation.settings import Sampling
-from ..layouts.choice import causal_layout
 from ..layouts.flat import FlatLayout, SharedPrefixLayout
-from ..layouts.padded import PaddedLayout
 from ..losses.divergences import FORMULAS
 from ..losses.functional import fused_divergence_loss
 from ..losses.kernel_choice import KernelMismatchWarning
 from ..models.fast import varlen
-from ..models.fast.row_attention import use_row_attention
+from ..models.fast.end_to_end import EndToEnd
 from ..models.replica import OwnWeights, replica
 from ..types import Layout, Row
 from . import reference
@@ -57,17 +55,18 @@ def loss(bench: Bench, dtype: torch.dtype) -> float:
 
 def row_by_row(bench: Bench, dtype: torch.dtype) -> float:
     model = bench.load("student", dtype=dtype)
-    use_row_attention(model)
-    return _end_to_end(bench, model, SharedPrefixLayout(bench.device), rows(5))
+    probed = EndToEnd(model, "student", bench.device)
+    probed.one_call = False
+    return math.inf if probed.obstacle() else _end_to_end(bench, model, SharedPrefixLayout(probed), rows(5))
 
 
 def in_one_call(bench: Bench, dtype: torch.dtype) -> float:
     """With an opening that is too short to be shared, and with one that is shared."""
     model = bench.load("student", dtype=dtype)
-    layout = causal_layout(model, "student", True, PaddedLayout(bench.device))
+    layout = SharedPrefixLayout(EndToEnd(model, "student", bench.device))
     if any_rank(not varlen.has_kernel(bench.device)):
         raise Skipped("it needs an NVIDIA GPU from Ampere on")
-    if not varlen.attends_in_one_call(model):
+    if not layout.model.one_call:
         return math.inf
     return worst([_end_to_end(bench, model, layout, rows(5, opening)) for opening in (4, varlen.LEAST_SHARED)])
 

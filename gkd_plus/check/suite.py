@@ -57,8 +57,8 @@ def checks(device: torch.device) -> list[Check]:
     found = [
         Check("loss kernel, fp32", partial(parts.loss, dtype=torch.float32), FP32),
         Check(f"loss kernel, {half_name}", partial(parts.loss, dtype=half), BF16),
-        Check("padding-free SDPA, fp32", partial(parts.row_by_row, dtype=torch.float32), FP32),
-        Check(f"padding-free SDPA, {half_name}", partial(parts.row_by_row, dtype=half), BF16),
+        Check("padding-free SDPA, fp32", partial(parts.row_by_row, dtype=torch.float32), FP32, collective=True),
+        Check(f"padding-free SDPA, {half_name}", partial(parts.row_by_row, dtype=half), BF16, collective=True),
         Check(f"attention in one call, {half_name}", partial(parts.in_one_call, dtype=half), BF16, collective=True),
         Check(f"padding-free flash attention, {half_name}", partial(parts.flash_attention, dtype=half), BF16),
         Check("greedy sampler, fp32", partial(greedy, fixed_shapes=False), FP32),

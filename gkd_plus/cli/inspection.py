@@ -26,6 +26,7 @@ from ..teachers.spec import Reader
 from ..teachers.wrappers.aligned import Aligned
 from ..trainers.sft_rows import sft_splits
 from ..types import Row
+from ..wiring.fast_paths import paths_in
 from . import two_tokenizations
 from .machine import Machine
 from .measuring import check_further_rows
@@ -82,6 +83,7 @@ def inspect(recipe: Recipe, rows: int, ranks: int) -> None:
         else:
             dataset = _show_findings(plan, dataset, split)
         longest = max(longest, _show_rows(plan, dataset, rows if split == "train" else 0))
+    print(printable("\n".join(["", *paths_in(plan)])))
     _show_memory(recipe, plan, ranks, longest)
 
 

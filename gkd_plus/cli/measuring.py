@@ -99,6 +99,7 @@ def _sampling_args(recipe: Recipe) -> GKDConfig:
         args = GKDConfig.of(args)
         args.__dict__.update(vars(recipe.samples))
     args.eval_generate, args.teacher_cache_dir, args.micro_batch_tokens = True, None, None
+    args.sequence_parallel_size = 1
     return args
 
 

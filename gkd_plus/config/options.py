@@ -206,6 +206,9 @@ class TokenOptions(VisionOptions, HiddenOptions, TeacherKindOptions, TeacherName
         "Regroup a step's rows into micro-batches of up to so many tokens. `auto` finds the number from the free "
         "memory. Default: micro-batches of `per_device_train_batch_size` rows.",
     )
+    sequence_parallel_size: int = option(
+        1, "[Split each row](distributed.md#long-rows) over so many ranks.", on_resume="ignore"
+    )
     dataset_columns: dict[str, str] | str | None = option(
         None,
         "{standard column: your column or a {template}}, and any [fixed text](data.md#other-column-names).",
@@ -227,6 +230,8 @@ class TokenOptions(VisionOptions, HiddenOptions, TeacherKindOptions, TeacherName
         checked_columns(self.dataset_columns)
         self.quantization_aware = str(self.quantization_aware or "").lower().removeprefix("none") or None
         self.terms, given = listed(self.terms, "terms"), str(self.micro_batch_tokens)
+        if type(self.sequence_parallel_size) is not int or self.sequence_parallel_size < 1:
+            raise ValueError(f"`sequence_parallel_size` is {self.sequence_parallel_size!r}, and must be 1 or more.")
         if given.lower() == "none":  # A flag then unsets what a recipe has.
             self.micro_batch_tokens = None
         elif given.isdecimal() and int(given):

@@ -25,7 +25,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
@@ -42,7 +42,7 @@ with warnings.catch_warnings():
     from trl.experimental.gkd import GKDConfig as TrlGKDConfig
     from trl.experimental.gkd import GKDTrainer as TrlGKDTrainer
 
-__all__ = ["TorchDispatchMode", "TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path", "tree_leaves"]
+__all__ = ["TorchDispatchMode", "TrlGKDConfig", "TrlGKDTrainer", "create_model_from_path", "tree_leaves", "tree_map"]
 
 HUB_KEYS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -130,13 +130,31 @@ def attention_name(config: PreTrainedConfig) -> str:
     return config._attn_implementation or ""
 
 
-def attention_replaced(config: PreTrainedConfig, name: str) -> AbstractContextManager[None]:
-    return shadowed(config, "_attn_implementation_internal", name)
+@contextmanager
+def attention_replaced(config: PreTrainedConfig, name: str) -> Iterator[None]:
+    """In the layers for text."""
+    with ExitStack() as stack:
+        for each in (config, config.get_text_config(decoder=True)):
+            stack.enter_context(shadowed(each, "_attn_implementation_internal", name))
+        yield
+
+
+def can_change_attention(model: PreTrainedModel) -> bool:
+    """Whether its layers look their attention up by name."""
+    return model._can_set_attn_implementation()
+
+
+def viewed_tensor(view: Tensor) -> Tensor:
+    return view if view._base is None else view._base
+
+
+def has_sdpa(model: PreTrainedModel) -> bool:
+    return model._supports_sdpa
 
 
 # torch 2.11 has no such flag, and needs none.
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
-causal_varlen_attention: Callable[..., Any] = partial(varlen_attn, window_size=(-1, 0), **_GROUPED_HEADS)
+varlen_attention: Callable[..., Any] = partial(varlen_attn, **_GROUPED_HEADS)
 
 
 def forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:

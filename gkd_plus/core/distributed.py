@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import TypeVar, cast
 from uuid import uuid4
@@ -35,6 +36,16 @@ def rank() -> int:
 def local_rank() -> int:
     """This rank's number on its own machine."""
     return int(os.environ.get("LOCAL_RANK", rank())) if dist.is_initialized() else 0
+
+
+def neighbours(size: int) -> dist.ProcessGroup:
+    """This rank's group of `size` ranks that follow each other, and so lie on one machine if they can."""
+    return _groups(dist.group.WORLD, size)
+
+
+@cache
+def _groups(world: dist.ProcessGroup, size: int) -> dist.ProcessGroup:
+    return dist.new_subgroups(size, world)[0]
 
 
 def leave_the_other_ranks() -> None:

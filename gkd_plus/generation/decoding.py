@@ -4,50 +4,43 @@ transformers' continuous batching does this too, but switches the model to paged
 cache, has no encoder-decoder support and cannot keep sharded ranks in step.
 """
 
-import inspect
 import math
-from itertools import accumulate, pairwise
-from os.path import commonprefix
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
 
 from ..data.batching.padding import padded_with_mask
-from ..models.fast.row_attention import attention_inputs, has_row_attention
-from ..models.fast.varlen import attends_in_one_call, rows_attention
+from ..models.fast.end_to_end import EndToEnd, Verdict, arguments_of, end_to_end_of, is_prompt_tuned, shared_length
+from ..models.fast.row_attention import base_attention
+from ..models.layers import cache_kinds, first_position, keeps_keys
 from ..models.loading.languages import start_token
 from ..models.tying import without_peft
 from ..vision.prompt_images import NO_IMAGES, PromptImages
+from .fixed_cache import Slot, tensors_in
 
 _GROWTH = 64
 
 
-def _parameters(model: PreTrainedModel) -> set[str]:
-    return set(inspect.signature(type(without_peft(model)).forward).parameters)
-
-
-def _cache_kinds(model: PreTrainedModel) -> set[type]:
-    return {type(layer) for layer in DynamicCache(config=model.config).layers}
-
-
-def is_prompt_tuned(model: PreTrainedModel) -> bool:
-    return any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
-
-
 def can_decode(model: PreTrainedModel) -> bool:
-    """False for recurrent, hybrid, ALiBi and remote-code models, for prompt tuning, and for an encoder-decoder
-    with experts. They go through `generate`.
-    """
-    needed = {"cache", "encoder_outputs" if model.config.is_encoder_decoder else "position_ids"}
-    return (
-        needed <= _parameters(model)
-        and not is_prompt_tuned(model)
-        and not (model.config.is_encoder_decoder and hasattr(model.config, "num_experts"))
-        and _cache_kinds(model) <= {DynamicLayer, DynamicSlidingWindowLayer}
-    )
+    """Whether the loops here can call the model. Any other, such as remote code, goes through `generate`."""
+    if model.config.is_encoder_decoder and hasattr(model.config, "num_experts"):
+        return False
+    needed = {"cache", "encoder_outputs"} if model.config.is_encoder_decoder else {"cache"}
+    return needed <= arguments_of(model) and not is_prompt_tuned(model)
+
+
+def prompts_end_to_end(model: PreTrainedModel) -> EndToEnd | None:
+    """None unless its cache can be cut into rows afterwards. All ranks must make the first call together."""
+    probed = end_to_end_of(model)
+    if probed is None or cache_kinds(model.config) != {DynamicLayer} or "logits_to_keep" not in arguments_of(model):
+        return None
+    probed.one_call  # noqa: B018  The ranks decide that together, and some may have no prompt.
+    return probed if probed.verdict == Verdict() else None
 
 
 def cache_for_generate(model: PreTrainedModel) -> dict[str, EncoderDecoderCache]:
@@ -77,15 +70,16 @@ class _RoomyLayer(DynamicLayer):
         self.values: Tensor = self.room[1][:, :, :needed]
         return self.keys, self.values
 
-    def batch_select_indices(self, indices: Tensor) -> None:
+    def reorder_cache(self, indices: Tensor) -> None:
         if not self.room:
-            return super().batch_select_indices(indices)
+            return super().reorder_cache(indices)
         self.room, used = [x.index_select(0, indices.to(x.device)) for x in self.room], self.keys.shape[2]
         self.keys, self.values = (x[:, :, :used] for x in self.room)
 
 
-def _shared_length(prompts: list[list[int]]) -> int:
-    return len(commonprefix([prompt[:-1] for prompt in prompts])) if len(prompts) > 1 else 0  # type: ignore[type-var]
+def _own_cache(outputs: ModelOutput) -> Cache:
+    """A decoder that could attend to an encoder has a second cache for that."""
+    return getattr(outputs.cache, "self_attention_cache", outputs.cache)
 
 
 class CausalDecoding:
@@ -102,34 +96,28 @@ class CausalDecoding:
         prompt_images: PromptImages = NO_IMAGES,
     ) -> None:
         self.model, self.cache = model, None
-        self.extra = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
-        self.by_rows = has_row_attention(model) and not prompt_images
-        if self.by_rows:
-            self.logits = self._read_end_to_end(prompts, device)
+        self.extra = {"logits_to_keep": 1} if "logits_to_keep" in arguments_of(model) else {}
+        self.takes_positions, self.has_keys = "position_ids" in arguments_of(model), keeps_keys(model.config)
+        probed = None if prompt_images else prompts_end_to_end(model)
+        self.takes_ready_mask = probed is not None and base_attention(model.config) == "sdpa"
+        if probed is not None:
+            self.logits = self._read_end_to_end(probed, prompts, device)
         else:
             self.logits = self._read_padded(prompts, device, share_prefix, prompt_images)
         layers = self.cache.layers
         layers[:] = [_RoomyLayer(x) if type(x) is DynamicLayer and x.is_initialized else x for x in layers]
 
-    def _read_end_to_end(self, prompts: list[list[int]], device: torch.device) -> Tensor:
+    def _read_end_to_end(self, probed: EndToEnd, prompts: list[list[int]], device: torch.device) -> Tensor:
         """One call with no padding, after which the cache is laid out by rows."""
-        lengths = [len(prompt) for prompt in prompts]
-        attention = rows_attention(_shared_length(prompts), lengths, attends_in_one_call(self.model), device)
-        shared = attention.shared
-        ends = list(accumulate(attention.rest, initial=shared))
-        ids = prompts[0][:shared] + [token for prompt in prompts for token in prompt[shared:]]
-        positions = [*range(shared), *(i for prompt in prompts for i in range(shared, len(prompt)))]
-        outputs = self.model(
-            input_ids=torch.tensor([ids], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(ends[1:]) - 1,
-            use_cache=True,
-            **attention_inputs(attention),
+        rows = probed.rows([len(prompt) for prompt in prompts], [prompt[:-1] for prompt in prompts])
+        lasts = torch.tensor(list(accumulate(rows.rest))) + rows.shared - 1
+        outputs = self.model(**probed.inputs(rows, prompts), logits_to_keep=lasts, use_cache=True)
+        places, self.mask = (x.to(device) for x in padded_with_mask(rows.places(), 0, left=True))
+        self.cache, self.positions = (
+            _own_cache(outputs),
+            self.mask.sum(1, keepdim=True) - 1 + first_position(self.model),
         )
-        each_rows = [[*range(shared), *range(start, end)] for start, end in pairwise(ends)]
-        places, self.mask = (x.to(device) for x in padded_with_mask(each_rows, 0, left=True))
-        self.cache, self.positions = outputs.cache, self.mask.sum(1, keepdim=True) - 1
-        for layer in outputs.cache.layers:
+        for layer in filter(lambda layer: layer.is_initialized, self.cache.layers):
             layer.keys, layer.values = (
                 x[0][:, places.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values)
             )
@@ -140,18 +128,16 @@ class CausalDecoding:
     ) -> Tensor:
         model = self.model
         # Padding then lies between the prefix and the rest, which would use up a sliding window.
-        share_prefix &= (
-            _cache_kinds(model) == {DynamicLayer} and not hasattr(model.config, "window_size") and not prompt_images
-        )
-        shared = _shared_length(prompts) if share_prefix else 0
+        share_prefix &= cache_kinds(model.config) == {DynamicLayer} and not hasattr(model.config, "window_size")
+        share_prefix &= self.takes_positions and not prompt_images
+        shared = shared_length([prompt[:-1] for prompt in prompts]) if share_prefix else 0
         if shared:
-            self.cache = model(
-                input_ids=torch.tensor([prompts[0][:shared]], device=device), use_cache=True, **self.extra
-            ).cache
+            opening = torch.tensor([prompts[0][:shared]], device=device)
+            self.cache = _own_cache(model(input_ids=opening, use_cache=True, **self.extra))
             self.cache.batch_repeat_interleave(len(prompts))
         ids, mask = (x.to(device) for x in padded_with_mask([prompt[shared:] for prompt in prompts], 0, left=True))
         self.mask = torch.cat([mask.new_ones(len(mask), shared), mask], 1)
-        self.positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, shared:]
+        self.positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, shared:] + first_position(model)
         images = prompt_images.inputs(model, ids)
         if images and hasattr(core := without_peft(model).base_model, "get_rope_index"):
             # An image's tokens lie on a grid, so the text after it goes on from a lower position.
@@ -160,19 +146,20 @@ class CausalDecoding:
         self.positions = self.positions[0] if self.positions.dim() == 3 else self.positions
         return logits
 
-    def _forward(self, ids: Tensor, mask: Tensor, **images: Tensor) -> Tensor:
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": self.positions, **images}
+    def _forward(self, ids: Tensor, mask: Tensor | None, **images: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "attention_mask": mask, **images}
+        inputs |= {"position_ids": self.positions} if self.takes_positions else {}
         outputs = self.model(**inputs, cache=self.cache, use_cache=True, **self.extra)
-        self.cache = outputs.cache
+        self.cache = _own_cache(outputs)
         return outputs.logits[:, -1]
 
-    def give_up_cache(self) -> list[Tensor]:
-        """Each layer's keys and then its values, for another loop to go on with."""
+    def give_up_cache(self) -> dict[Slot, Tensor]:
+        """For another loop to go on with."""
         cache, self.cache = self.cache, None
-        return [states for layer in cache.layers for states in (layer.keys, layer.values)]
+        return dict(tensors_in(cache))
 
     def keep(self, rows: Tensor) -> None:
-        self.cache.batch_select_indices(rows)
+        self.cache.reorder_cache(rows)
         self.mask, self.positions = self.mask[rows], self.positions[rows]
 
     def step(self, tokens: Tensor, idle: bool) -> None:
@@ -180,7 +167,8 @@ class CausalDecoding:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         self.positions = self.positions[:, -1:] + (not idle)
         # Given a mask of two dimensions, transformers waits for the device to learn whether it has any padding.
-        self.logits = self._forward(tokens[:, None], self.mask.bool()[:, None, None] if self.by_rows else self.mask)
+        mask = self.mask.bool()[:, None, None] if self.takes_ready_mask else self.mask
+        self.logits = self._forward(tokens[:, None], mask if self.has_keys else None)
 
 
 class Seq2SeqDecoding:

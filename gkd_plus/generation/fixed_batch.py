@@ -1,14 +1,13 @@
 """A batch whose next token takes the same operators, shapes and addresses as its last, and no read from the device."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..models.fast.row_attention import attention_inputs
+from ..models.fast.end_to_end import arguments_of
+from .fixed_cache import Slot, fixed_cache
 from .picking import Picker
 
 
@@ -18,13 +17,14 @@ class Progress:
 
     filled: Tensor  # `[rows, columns]`: where the cache holds a token, and not padding.
     tokens: Tensor  # `[rows]`: the latest, which are not in the cache yet.
+    positions: Tensor  # `[rows]`: those of `tokens`.
     left: Tensor  # `[rows]`: how many more tokens each row may get. It is 0 once a row has stopped.
     seen: Tensor | None  # For the repetition penalty.
 
     def of(self, rows: Tensor) -> "Progress":
         """A copy of those rows."""
         seen = None if self.seen is None else self.seen[rows]
-        return Progress(self.filled[rows], self.tokens[rows], self.left[rows], seen)
+        return Progress(self.filled[rows], self.tokens[rows], self.positions[rows], self.left[rows], seen)
 
 
 class FixedBatch:
@@ -35,12 +35,13 @@ class FixedBatch:
 
     logits: Tensor | None = None  # If it is given, each step leaves its logits here.
 
-    def __init__(self, cache: list[Tensor], pick: Picker, stop_ids: set[int]) -> None:
-        self.cache = cache  # Each layer's keys and then its values, as `[rows, heads, room, width]`.
-        self.pick = pick
-        self.rows, _, self.room, _ = cache[0].shape
-        self.mask = cache[0].new_empty(self.rows, 1, 1, self.room)  # It is added to the attention scores.
-        self.column = cache[0].new_empty(1, dtype=torch.long)  # Where all rows' next keys go.
+    def __init__(self, tensors: dict[Slot, Tensor], room: int, pick: Picker, stop_ids: set[int]) -> None:
+        first = next(iter(tensors.values()))
+        self.tensors, self.rows, self.room, self.pick = tensors, len(first), room, pick
+        self.has_keys = any(slot.by_column for slot in tensors)
+        self.filled = first.new_empty(self.rows, room, dtype=torch.bool)
+        self.column = first.new_empty(1, dtype=torch.long)  # Where all rows' next keys go.
+        self.cache = fixed_cache(tensors, room, self.column)
         self.tokens, self.positions, self.left = (self.column.new_empty(self.rows) for _ in range(3))
         self.written = self.column.new_empty(self.rows, self.room)
         self.seen = pick.marked([[0]] * self.rows)
@@ -49,21 +50,22 @@ class FixedBatch:
 
     def load(self, progress: Progress) -> None:
         rows, columns = progress.filled.shape
-        self.mask.fill_(-torch.inf)[:rows, 0, 0, :columns].masked_fill_(progress.filled, 0)
+        self.filled.zero_()[:rows, :columns] = progress.filled
         self.column.fill_(columns)
         self.tokens.zero_()[:rows] = progress.tokens
-        self.positions.zero_()[:rows] = progress.filled.sum(1)
+        self.positions.zero_()[:rows] = progress.positions
         self.left.zero_()[:rows] = progress.left
         if self.seen is not None and progress.seen is not None:
             self.seen[:rows] = progress.seen
 
     def progress(self, columns: int) -> Progress:
-        return Progress(self.mask[:, 0, 0, :columns] == 0, self.tokens, self.left, self.seen)
+        return Progress(self.filled[:, :columns], self.tokens, self.positions, self.left, self.seen)
 
     def step(self, model: PreTrainedModel) -> None:
-        self.mask.index_fill_(3, self.column, 0)
-        inputs = {"input_ids": self.tokens[:, None], "position_ids": self.positions[:, None]}
-        logits = model(**inputs, **attention_inputs(self), use_cache=False).logits[:, -1]
+        self.filled.index_fill_(1, self.column, True)
+        inputs = {"input_ids": self.tokens[:, None], "attention_mask": self.filled if self.has_keys else None}
+        inputs |= {"position_ids": self.positions[:, None]} if "position_ids" in arguments_of(model) else {}
+        logits = model(**inputs, cache=self.cache, use_cache=True).logits[:, -1]
         if self.logits is not None:
             self.logits.copy_(logits)
         self.tokens.copy_(self.pick(logits, self.seen, last=self.tokens))
@@ -71,16 +73,6 @@ class FixedBatch:
         self.left.sub_(1).clamp_(min=0).masked_fill_(self.stops.index_select(0, self.tokens), 0)
         self.positions.add_(1)
         self.column.add_(1)
-
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        first = 2 * int(module.layer_idx)  # type: ignore[arg-type]
-        keys, values = self.cache[first : first + 2]
-        keys.index_copy_(2, self.column, key.to(keys.dtype))
-        values.index_copy_(2, self.column, value.to(keys.dtype))
-        # The heads that share keys stand in for query positions, so the keys are not repeated for each of them.
-        grouped = query.to(keys.dtype).reshape(self.rows, keys.shape[1], -1, query.shape[-1])
-        output = scaled_dot_product_attention(grouped, keys, values, self.mask, scale=options.get("scaling"))
-        return output.reshape(self.rows, 1, -1, values.shape[-1])
 
     def read(self, start: int, end: int) -> tuple[list[list[int]], list[int]]:
         """Each row's tokens from those columns, and how many more it may get. This waits for the device."""

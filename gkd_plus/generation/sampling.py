@@ -15,8 +15,8 @@ from transformers import LogitsProcessorList, PreTrainedModel
 from ..core._compat import shadowed
 from ..core.distributed import any_rank, gathered, is_sharded
 from ..data.batching.padding import padded_with_mask
+from ..models.fast.end_to_end import is_prompt_tuned
 from ..models.fast.row_attention import for_changing_lengths
-from ..models.fast.varlen import attends_in_one_call
 from ..models.loading.languages import start_token
 from ..models.longrope import longrope_threshold
 from ..models.replica import inference
@@ -24,7 +24,7 @@ from ..models.tying import without_peft
 from ..types import Row
 from ..vision.image_inputs import ImageInputs
 from ..vision.prompt_images import NO_IMAGES, PromptImages
-from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, is_prompt_tuned
+from .decoding import CausalDecoding, Seq2SeqDecoding, cache_for_generate, can_decode, prompts_end_to_end
 from .fixed_decoder import FixedShapeDecoder
 from .picking import Picker
 from .settings import GPU_TOKENS_PER_READ, Ids, Sampling
@@ -65,16 +65,20 @@ def sample(
     """
     synced = is_sharded(model)
     threshold = longrope_threshold(model.config) or math.inf
-    is_fast = sampling.custom is None and not sampling.extra_settings and can_decode(model)
     order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
     # Past longrope's threshold, the positions of a whole batch change, and `generate` computes its cache again.
     long = [i for i in order if len(prompts[i]) + sampling.room(prompts[i]) > threshold]
     rest = order[: len(order) - len(long)]
-    batches = _in_batches(rest, sampling.batch_size) if is_fast else _for_generate(model, rest, prompts, sampling)
     completions: Ids = [[] for _ in prompts]
     with inference(model), for_changing_lengths(sampling.device):
-        attends_in_one_call(model)  # The ranks decide that together, and some may have no prompt.
-        decode = partial(_decode, decoder=decoder if decoder and decoder.serves(model, sampling) else None)
+        prompts_end_to_end(model)
+        is_probed = decoder is not None and can_decode(model) and not model.config.is_encoder_decoder
+        unpadded = bool(decoder and is_probed and decoder.fails_with_padding(model))
+        serving = decoder if decoder and not unpadded and decoder.serves(model, sampling) else None
+        is_fast = sampling.custom is None and not sampling.extra_settings and can_decode(model) and not unpadded
+        batches = _in_batches(rest, sampling.batch_size)
+        batches = batches if is_fast else _for_generate(model, rest, prompts, sampling, unpadded)
+        decode = partial(_decode, decoder=serving)
         for draw, groups in ((decode if is_fast else _generate, batches), (_generate, [[i] for i in long])):
             rounds = max(gathered([len(groups)])) if synced else len(groups)
             for rows in groups + [[]] * (rounds - len(groups)):
@@ -97,9 +101,11 @@ def _in_batches(rows: list[int], size: int) -> list[list[int]]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _for_generate(model: PreTrainedModel, rows: list[int], prompts: Ids, sampling: Sampling) -> list[list[int]]:
+def _for_generate(
+    model: PreTrainedModel, rows: list[int], prompts: Ids, sampling: Sampling, unpadded: bool
+) -> list[list[int]]:
     """`generate` gives a batch one number of new tokens. Where it would also count padding, there is none."""
-    counts_padding = is_prompt_tuned(model) or not _BLIND_TO_PADDING.issuperset(sampling.extra_settings)
+    counts_padding = unpadded or is_prompt_tuned(model) or not _BLIND_TO_PADDING.issuperset(sampling.extra_settings)
     counts_padding &= not model.config.is_encoder_decoder
     alike = groupby(rows, lambda i: len(prompts[i]) if counts_padding else sampling.room(prompts[i]))
     return [batch for _, group in alike for batch in _in_batches(list(group), sampling.batch_size)]

@@ -1,13 +1,14 @@
 """A padding-free layout for a model that is not known to keep the rows apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor, nn
 
+from ..core.distributed import gathered, note
 from ..losses.functional import IGNORE
-from ..models.fast.first_use import described, mismatch, passed_on_all_ranks
+from ..models.fast.first_use import described, mismatch
 from ..models.replica import inference
 from ..types import Layout, Packed, Row
 
@@ -16,11 +17,11 @@ _PROBE = [Row(ids, [IGNORE, *ids[1:]]) for ids in ([3, 4, 5, 6, 7, 8, 9], [10, 1
 
 @dataclass(frozen=True)
 class CheckedLayout:
-    """`fast` if the model gives it the logits of `plain`. BART's and RoBERTa's decoders, for instance, do not."""
+    """`fast` unless the `probe` names an obstacle. It does for Jamba, whose recurrences cannot be told of the rows."""
 
     fast: Layout
     plain: Layout
-    model: nn.Module
+    probe: Callable[[], str | None]  # It gives all ranks one answer.
     role: str
 
     def pack(self, rows: Sequence[Row]) -> Packed:
@@ -29,16 +30,23 @@ class CheckedLayout:
     @cached_property
     def chosen(self) -> Layout:
         """Decided at the first use, because a ZeRO-3 model cannot run until the engine has wrapped it."""
-        try:
-            fault = mismatch("logits", self._logits(self.fast), self._logits(self.plain))
-        except Exception as error:
-            fault = described(error)
-        otherwise = f"the {self.role} cannot take rows laid end to end, so its rows are padded instead"
-        return self.fast if passed_on_all_ranks(fault, otherwise) else self.plain
+        if obstacle := self.probe():
+            note(f"The {self.role} cannot take rows laid end to end ({obstacle}), so its rows are padded instead.")
+        return self.plain if obstacle else self.fast
 
-    def _logits(self, layout: Layout) -> Tensor:
-        """Of the second row, which is the one that a mistake would change."""
-        probe = layout.pack(_PROBE)
-        with inference(self.model):
-            logits = probe.places["layers"].select(self.model(**probe.inputs, use_cache=False)["logits"])
-        return logits[len(_PROBE[0].supervised) :].float()
+
+def difference(model: nn.Module, fast: Layout, plain: Layout) -> str | None:
+    """All ranks must call this."""
+    try:
+        fault = mismatch("logits", _logits(model, fast), _logits(model, plain))
+    except Exception as error:
+        fault = described(error)
+    return next(iter(gathered([fault] if fault else [])), None)
+
+
+def _logits(model: nn.Module, layout: Layout) -> Tensor:
+    """Of the second row, which is the one that a mistake would change."""
+    probe = layout.pack(_PROBE)
+    with inference(model):
+        logits = probe.places["layers"].select(model(**probe.inputs, use_cache=False)["logits"])
+    return logits[len(_PROBE[0].supervised) :].float()

@@ -6,22 +6,24 @@ from functools import partial
 from transformers import PreTrainedModel
 
 from ..config.plan import Plan
-from ..core._compat import attention_name
+from ..core.distributed import neighbours, world_size
 from ..data.batching.collator import pad_id
-from ..generation.decoding import can_decode
-from ..models.fast.row_attention import suits_row_attention, use_row_attention
-from ..models.fast.varlen import try_one_call
+from ..models.fast.end_to_end import obstacle_to_probing, obstacle_to_rows, probe_of
+from ..models.fast.row_attention import base_attention
+from ..models.fast.ulysses import Ulysses
+from ..models.layers import is_hybrid
 from ..models.loading.languages import start_token
-from ..models.longrope import choose_frequencies_by_row, longrope_threshold
+from ..models.longrope import choose_frequencies_by_row, is_past_longrope
 from ..models.tying import without_peft
 from ..types import Layout
 from ..vision.image_inputs import ImageInputs
 from ..vision.layout import VisionLayout
-from .checked import CheckedLayout
+from .checked import CheckedLayout, difference
 from .collated import AsCollatedLayout
 from .flat import FlatLayout, SharedPrefixLayout
 from .padded import PaddedLayout
 from .seq2seq import Seq2SeqLayout
+from .split import SplitLayout
 
 
 def choose_layout(
@@ -35,9 +37,13 @@ def choose_layout(
         return Seq2SeqLayout(plan.args.device, pad_id(plan.student.tokenizer), start_token(model))
     if image_inputs is not None:
         return VisionLayout(padded_layout(plan, masked), image_inputs, without_peft(model))
-    threshold, padded = longrope_threshold(model.config), padded_layout(plan, masked)
+    padded = padded_layout(plan, masked)
     layout: Layout
-    if threshold is not None and (plan.args.max_length is None or plan.args.max_length > threshold):
+    ranks = plan.args.sequence_parallel_size
+    if ranks > 1 and world_size() % ranks == 0:  # A command that does not train may have fewer.
+        probed, ulysses = probe_of(model, role, padded.device), Ulysses(neighbours(ranks))
+        layout = SplitLayout(probed, shares=not masked, ulysses=ulysses, gathers=role == "teacher")
+    elif is_past_longrope(model.config, plan.args.max_length):
         choose_frequencies_by_row(model)
         layout = replace(padded, with_mask=True, with_positions=True)
     else:
@@ -53,13 +59,16 @@ def padded_layout(plan: Plan, masked: bool) -> PaddedLayout:
 
 
 def causal_layout(model: PreTrainedModel, role: str, padding_free: bool, padded: PaddedLayout) -> Layout:
-    # Recurrent layers and ALiBi do not see where one row ends and the next begins.
-    if padding_free is False or not can_decode(model):
+    if padding_free is False:
         return padded
-    if suits_row_attention(model.config):
-        use_row_attention(without_peft(model))
-        try_one_call(model, role, padded.device)
-        return SharedPrefixLayout(padded.device, model)
-    if padding_free or "flash" in attention_name(model.config.get_text_config()):
-        return CheckedLayout(FlatLayout(padded.device), padded, model, role)
+    if obstacle_to_probing(model) is None:
+        probed = probe_of(model, role, padded.device)
+        # What needs a mask, such as a balancing loss, counts every row's own tokens.
+        fast = SharedPrefixLayout(probed, shares=not padded.with_mask)
+        return CheckedLayout(fast, padded, probed.obstacle, role)
+    # Recurrent layers do not see where one row ends and the next begins.
+    finds_rows = obstacle_to_rows(model) is None and not is_hybrid(model.config)
+    if finds_rows and (padding_free or "flash" in base_attention(model.config)):
+        flat = FlatLayout(padded.device)
+        return CheckedLayout(flat, padded, partial(difference, model, flat, padded), role)
     return padded

@@ -3,14 +3,14 @@
 from ..types import Layout
 from .checked import CheckedLayout
 from .collated import AsCollatedLayout
-from .flat import FlatLayout
+from .flat import FlatLayout, SharedPrefixLayout
 
 
 def is_padding_free(layout: Layout) -> bool:
     """As far as is known before the model can run."""
     if isinstance(layout, CheckedLayout):
         return is_padding_free(layout.fast)
-    return isinstance(layout.usual if isinstance(layout, AsCollatedLayout) else layout, FlatLayout)
+    return isinstance(layout.usual if isinstance(layout, AsCollatedLayout) else layout, FlatLayout | SharedPrefixLayout)
 
 
 def surely_padding_free(layout: Layout) -> bool:

@@ -40,6 +40,10 @@ class Targets:
         """Of the student's `count` targets, about `size` at a time. A block is valid until the next."""
         raise NotImplementedError
 
+    def part(self, targets: slice) -> "Targets":
+        """What it says of those targets alone."""
+        raise ValueError(f"`sequence_parallel_size` cannot share a teacher's `{type(self).__name__}` among ranks.")
+
     def shares(self) -> Mapping[str, tuple[Tensor, "Targets"]]:
         """If several teachers share the targets out: for each id, the indices of its own, and what it says of them."""
         return {}
@@ -116,6 +120,9 @@ class Projection(Targets):
         return replace(
             self, hidden=self.hidden.to(device, dtype), weight=self.weight[:vocab].to(device, dtype), bias=bias
         )
+
+    def part(self, targets: slice) -> Self:
+        return replace(self, hidden=self.hidden[targets])
 
     def raw_logits(self, rows: slice, buffer: Tensor) -> Tensor:
         hidden = self.hidden[rows]

@@ -29,9 +29,9 @@ class TopK(Targets, Block):
     log_tail: Tensor | None = None  # `[tokens, 1]`, from a teacher whose whole distribution was at hand.
     is_ranked: bool = True  # False if each id is only the target itself.
 
-    def __getitem__(self, rows: slice) -> "TopK":
-        log_tail = None if self.log_tail is None else self.log_tail[rows]
-        return replace(self, ids=self.ids[rows], log_probs=self.log_probs[rows], log_tail=log_tail)
+    def part(self, targets: slice) -> "TopK":
+        log_tail = None if self.log_tail is None else self.log_tail[targets]
+        return replace(self, ids=self.ids[targets], log_probs=self.log_probs[targets], log_tail=log_tail)
 
     @property
     def vocab(self) -> int:
@@ -41,7 +41,7 @@ class TopK(Targets, Block):
         return self.log_probs.amax(-1).isfinite().all().logical_not()
 
     def blocks(self, count: int, size: int) -> Iterator[tuple[slice, Block]]:
-        return ((rows, self[rows]) for rows in even_blocks(count, size))
+        return ((rows, self.part(rows)) for rows in even_blocks(count, size))
 
     def likeliest(self, count: int, vocab: int, device: torch.device) -> Tensor:
         first = self.ids[:, 0].long().cpu()
@@ -55,7 +55,7 @@ class TopK(Targets, Block):
             raise ValueError(
                 "The top k cannot be softened, since the rest is not known. Set `distill_temperature` to 1."
             )
-        value, gradient = top_k_divergence(divergence, student.logits, self[piece])
+        value, gradient = top_k_divergence(divergence, student.logits, self.part(piece))
         return value[:, 0], student.logits.argmax(-1) == self.ids[piece, 0].to(value.device), gradient
 
 

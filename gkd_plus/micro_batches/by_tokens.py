@@ -38,7 +38,7 @@ class ByTokens:
         if self.limits is None:
             self.limits = self._measured(max(rows, key=lambda row: row.size))
         padded = not surely_padding_free(layout)
-        count = max(gathered([fewest_groups(rows, self.limits.micro_batch, padded)]))
+        count = max(gathered([fewest_groups(rows, self.limits.micro_batch * rows[0].shared_by, padded)]))
         groups = group_by_length(rows, min(count, len(rows)), padded)
         return groups + [[groups[-1][-1].as_filler()] for _ in range(count - len(groups))]
 
@@ -46,7 +46,7 @@ class ByTokens:
         assert self.measure is not None
         limits = self.measure(longest)
         note(f"`micro_batch_tokens: auto` chose {limits.micro_batch:,} tokens for a micro-batch.")
-        if limits.micro_batch < longest.size:
+        if limits.micro_batch * longest.shared_by < longest.size:
             note(
                 f"That is less than a row of {longest.size:,}, so rows run alone and memory may still run out. To make "
                 "room, turn `activation_checkpointing` on, use LoRA, or shard a model. A number overrides `auto`."

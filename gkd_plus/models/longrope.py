@@ -13,6 +13,12 @@ def longrope_threshold(config: PreTrainedConfig) -> int | None:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
+def is_past_longrope(config: PreTrainedConfig, max_length: int | None) -> bool:
+    """Whether a row may be long enough to change them."""
+    threshold = longrope_threshold(config)
+    return threshold is not None and (max_length is None or max_length > threshold)
+
+
 def choose_frequencies_by_row(model: nn.Module) -> None:
     """From now on each row gets the frequencies that it would get alone. A row starts wherever a position is 0."""
     for module in model.modules():

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from ..core._compat import adapters_off
 from ..core.distributed import reshard, together
 from ..core.tally import broken_teacher_error
+from ..generation.decoding import prompts_end_to_end
 from ..generation.fixed_decoder import FixedShapeDecoder
 from ..generation.sampling import sample_rows
 from ..generation.settings import Ids, Sampling
@@ -112,8 +113,10 @@ class LocalTeacher(Teacher):
         return replace(logits, weight=weight, bias=bias)
 
     def completions(self, rows: Sequence[Row], sampling: Sampling, seed: int) -> Ids:
-        with self._running(), without_peft(self.network).get_output_embeddings().register_forward_hook(self._watch):
-            completions = sample_rows(self.network, rows, sampling, seed, self.image_inputs, self.decoder)
+        with self._running():
+            prompts_end_to_end(self.network)  # Its probe makes NaNs, which are no fault of the teacher's.
+            with without_peft(self.network).get_output_embeddings().register_forward_hook(self._watch):
+                completions = sample_rows(self.network, rows, sampling, seed, self.image_inputs, self.decoder)
         with together():
             if self._broken is not None and self._broken:
                 self._broken.zero_()

@@ -23,4 +23,4 @@ class RouterTerm:
     def __call__(self, student: Scores, teacher: Scores, packed: Packed, count: float) -> tuple[Tensor, Stats]:
         real = self.count(packed.rows)
         loss = student.values[ROUTER_LOSS] * real
-        return self.weight * loss / count, {"aux_loss": (loss, real)}
+        return self.weight * loss / count / packed.rows[0].shared_by, {"aux_loss": (loss, real)}

@@ -35,6 +35,8 @@ from ..vision.processors import sparing_the_tower
 def load_student(
     plan: Plan, model: ModelSource, quantization_config: BitsAndBytesConfig | None = None
 ) -> PreTrainedModel:
+    if world_size() % (size := plan.args.sequence_parallel_size):  # The plan leaves this open, for `inspect`.
+        raise ValueError(f"`sequence_parallel_size` is {size}, and must divide the number of ranks, {world_size()}.")
     set_seed(plan.args.seed)
     if not isinstance(model, str | Path):
         return model

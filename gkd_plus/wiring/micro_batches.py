@@ -1,6 +1,6 @@
 """Builds what `micro_batch_tokens` asks for. For `auto`, it sets the free memory against each model's footprint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
@@ -39,6 +39,7 @@ class _Measuring:
 
     def __call__(self, row: Row) -> TokenLimits:
         """All ranks must call this, and all get the limits of the one with the least room."""
+        row = replace(row, input_ids=row.input_ids[: max(2, len(row.input_ids) // row.shared_by)], shared_by=1)
         student = footprint(self.step.student.model, self._run_student, row)
         teachers = self.loaded.all_of(LocalTeacher) + [each.inner for each in self.loaded.all_of(AveragedTeacher)]
         scoring = [_of_teacher(each, row).in_scoring() for each in teachers]

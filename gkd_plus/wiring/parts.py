@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..config.plan import Plan
 from ..config.specs import Loaded
-from ..core.distributed import note
+from ..core.distributed import neighbours, note
 from ..core.stopwatch import Stopwatch
 from ..core.tally import Tally
 from ..generation.fixed_decoder import FixedShapeDecoder
@@ -19,6 +19,7 @@ from ..generation.student import StudentWriter
 from ..layouts.choice import choose_layout, padded_layout
 from ..layouts.collated import AsCollatedLayout
 from ..micro_batches.by_tokens import ByTokens
+from ..micro_batches.shared_rows import SharedRows
 from ..models.fast.choice import quicken_student
 from ..models.scoring import Scorer
 from ..models.tying import without_peft
@@ -106,6 +107,8 @@ class Parts:
 
     def _add_own_loss(self, function: Callable[..., Tensor]) -> WholeLogitsTerm:
         args, term = self.plan.args, WholeLogitsTerm(function)
+        if args.sequence_parallel_size > 1:
+            raise ValueError("Your `generalized_jsd_loss` needs whole rows. Leave out `sequence_parallel_size`.")
         if args.divergence != "jsd" or args.distill_temperature != 1:
             note("With your `generalized_jsd_loss`, `divergence` and `distill_temperature` change only the logs.")
         self.step.terms.append(term)
@@ -167,4 +170,6 @@ def build_parts(plan: Plan, loaded: Loaded, router_weight: float = 0.0, teacher:
         step.teacher = ScoreReusingTeacher(teacher, reuse.ends_rollout, copies_heads)
     grouping = by_tokens(plan, step, loaded)
     step.grouping = grouping or step.grouping
+    if args.sequence_parallel_size > 1:
+        step.grouping = SharedRows(step.grouping, neighbours(args.sequence_parallel_size))
     return Parts(plan, step, loaded, grouping)

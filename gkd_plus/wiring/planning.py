@@ -16,7 +16,7 @@ from ..generation.toolbox import learn_to_parse, template_for_tools, toolbox_of
 from ..metrics.functions import resolve_metrics, resolve_rewards
 from ..models.loading.compatibility import check_all, describe
 from ..models.loading.identity import are_one_model
-from ..models.loading.kinds import embedder_type, job_for
+from ..models.loading.kinds import embedder_type, job_for, refuse_unless_causal
 from ..models.loading.languages import apply_languages
 from ..models.loading.templates import apply_tokenizer_options
 from ..models.loading.weights import loading_kwargs, skeleton
@@ -33,7 +33,9 @@ from ..terms.divergence import DivergenceSpec
 from ..terms.hidden import HiddenSpec
 from ..terms.sampled_tokens import SampledTokensSpec
 from ..vision.processors import any_images, ready_student_for_images
+from .fast_paths import teachers_in_the_job
 from .refusals import WholeRun
+from .sequence_parallel import SequenceParallel
 from .teachers import plan_teachers
 from .unused_options import OF_A_CONFIG, OF_A_PLAN, WITHOUT_A_TEACHER, unused_options
 
@@ -60,6 +62,8 @@ def make_plan(
             refuse_data_parallel(args)
             WholeRun().check(plan)
         plan_teachers(plan)
+        for role, info, _ in teachers_in_the_job(plan):
+            refuse_unless_causal(info.config, role)
         _plan_own_code(plan)
         for spec in plan.teacher.walk():
             spec.check(plan)
@@ -92,6 +96,7 @@ def _plan_student(
     if student.config.is_encoder_decoder != seq2seq:
         other = "GKDTrainer (`gkd-plus gkd`)" if seq2seq else "Seq2SeqGKDTrainer (`gkd-plus seq2seq`)"
         raise ValueError(f"The student is a {student.config.model_type} model. Train it with {other}.")
+    refuse_unless_causal(student.config, "student")
     if student.takes_images and not seq2seq and any_images(data, args.dataset_columns):
         ready_student_for_images(args, student, given, kwargs)
     if seq2seq:
@@ -134,6 +139,8 @@ def _plan_step(plan: Plan) -> None:
         spec.check(plan)
         for need, option in spec.needs.items():
             plan.require(need, option)
+    if args.sequence_parallel_size > 1:
+        SequenceParallel().check(plan)
     notes += unused_options(args, OF_A_CONFIG + WITHOUT_A_TEACHER * (not plan.has_teacher))
     notes += unused_options(args, OF_A_PLAN, plan)
     learns_otherwise = args.ce_weight or args.terms or plan.rewards or args.quantization_aware

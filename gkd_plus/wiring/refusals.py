@@ -14,6 +14,13 @@ def _uses_fsdp1(args: TrainingArguments) -> bool:
     return uses_fsdp(args) and int(version) == 1
 
 
+def _splits_models(args: TrainingArguments) -> bool:
+    """`accelerate launch` hands its own config over in the environment."""
+    is_launched_so = os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG", "").lower() == "true"
+    sizes = [int(os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", 1)) for kind in ("TP", "CP", "SP") if is_launched_so]
+    return max([getattr(args.parallelism_config, "non_data_parallel_size", 1), *sizes]) > 1
+
+
 def _has_a_loss(plan: Plan) -> bool:
     args, is_rewarded = plan.args, plan.options.reward_funcs and plan.options.policy_weight
     return bool(args.distill_weight or args.ce_weight or args.hidden_weight or args.terms or is_rewarded)
@@ -33,9 +40,8 @@ class WholeRun(Spec):
         "`label_smoothing_factor` is not supported. Set it to 0.": lambda _, plan: plan.args.label_smoothing_factor,
         "`train_sampling_strategy='batch_rebalance'` is not supported. Leave it out: each step's rows are already "
         "grouped by length.": lambda _, plan: plan.args.train_sampling_strategy == "batch_rebalance",
-        "Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.": lambda _, plan: (
-            getattr(plan.args.parallelism_config, "non_data_parallel_size", 1) > 1
-        ),
+        "A `parallelism_config` for tensor, context or sequence parallelism is not supported. Use DDP, ZeRO or FSDP2, "
+        "and `sequence_parallel_size` to split rows.": lambda _, plan: _splits_models(plan.args),
         "FSDP1 is not supported. Set `fsdp_version: 2`.": lambda _, plan: _uses_fsdp1(plan.args),
         "FSDP cannot wrap an encoder-decoder's shared embeddings. Use ZeRO-3 or DDP.": lambda _, plan: (
             plan.is_seq2seq and uses_fsdp(plan.args)

@@ -107,7 +107,9 @@ FOR_EMBEDDINGS = [
     Need("ce_weight divergence beta skew_alpha", "our contrastive loss", lambda run: run["is_contrastive"]),
 ]
 WITHOUT_A_STEP = [  # For `SFTTrainer` where TRL's own step trains.
-    Demand(f"terms rollout micro_batch_tokens {_IMAGES}", "a teacher, or a file of rows with images"),
+    Demand(
+        f"terms rollout micro_batch_tokens sequence_parallel_size {_IMAGES}", "a teacher, or a file of rows with images"
+    ),
     Demand(f"{_AVERAGE} teacher_server_timeout loss_top_k loss_add_tail teacher_processor_kwargs", "a teacher"),
     Demand("quantization_aware", "a teacher, such as `teacher_model_kind: base`"),
     Need("ce_weight", "a teacher"),

@@ -6,7 +6,6 @@ from gkd_plus.check import suite
 from gkd_plus.cli.main import run
 from gkd_plus.generation import decoding
 from gkd_plus.generation.fixed_batch import FixedBatch
-from gkd_plus.layouts import flat
 from gkd_plus.losses import rows
 from gkd_plus.models import replica
 from gkd_plus.models.fast.row_attention import RowByRow
@@ -53,8 +52,10 @@ def break_the_gradient(monkeypatch):
 
 
 def let_rows_see_each_other(monkeypatch):
-    right = flat.attention_inputs
-    monkeypatch.setattr(flat, "attention_inputs", lambda rows: right(RowByRow(rows.shared, [sum(rows.rest)])))
+    right = RowByRow.attend
+    monkeypatch.setattr(
+        RowByRow, "attend", lambda rows, *args, **more: right(RowByRow(rows.shared, [sum(rows.rest)]), *args, **more)
+    )
 
 
 def stop_counting_positions(monkeypatch):

@@ -20,7 +20,6 @@ from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.student import StudentWriter
 from gkd_plus.layouts.choice import causal_layout
 from gkd_plus.layouts.padded import PaddedLayout
-from gkd_plus.models.fast.row_attention import MODEL_TYPES
 from gkd_plus.teachers.local import LocalTeacher
 from gkd_plus.types import Row
 from tests import tiny, watch
@@ -47,7 +46,7 @@ def fixed(model, prompts, sampling, seed=0, decoder=None):
 
 
 @pytest.mark.parametrize("path", [nullcontext, cuda_path])
-@pytest.mark.parametrize("kind", MODEL_TYPES)
+@pytest.mark.parametrize("kind", tiny.DENSE)
 def test_greedy_output_equals_generates(kind, path):
     model = tiny.model(kind, sliding_window=None, attn_implementation="eager" if path is nullcontext else "sdpa")
     expected = list(one_by_one(model))
@@ -99,7 +98,7 @@ def test_each_token_has_the_same_operators_shapes_and_addresses_and_no_read(monk
 
     def watched(batch, model):
         own = [each for each in vars(batch).values() if isinstance(each, torch.Tensor)]
-        lasting = {each.data_ptr() for each in chain(own, batch.cache, model.parameters())}
+        lasting = {each.data_ptr() for each in chain(own, batch.tensors.values(), model.parameters())}
         with watch.ReadsAndCollectives() as reads, watch.Operators() as operators:
             step(batch, model)
         assert not reads.take() and not (READS - {"lift_fresh"}) & set(operators.names())
@@ -176,7 +175,7 @@ def test_a_teacher_that_breaks_inside_a_replay_is_named():
 
 
 def ignore_the_mask(patch, model):
-    patch.setattr("gkd_plus.generation.fixed_batch.scaled_dot_product_attention", lambda q, k, v, *_, **__: v[:, :, :2])
+    patch.setattr("gkd_plus.generation.fixed_cache._FixedLayer.get_seq_length", lambda layer: 0 * layer.column[0])
 
 
 def read_from_the_device(patch, model):
@@ -197,9 +196,8 @@ def test_a_decoder_that_fails_its_check_falls_back_with_one_warning(fault, cause
 @pytest.mark.parametrize(
     ("kind", "options", "config"),
     [
-        ("gpt2", {}, {}),
+        ("bloom", {}, {}),
         ("t5", {}, {}),
-        ("mistral", {"sliding_window": 4}, {}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}),
         ("llama", {}, {"no_repeat_ngram_size": 2}),
     ],
@@ -247,6 +245,6 @@ def test_a_cache_that_grows_is_moved_a_layer_at_a_time(monkeypatch):
         return result
 
     monkeypatch.setattr(torch.Tensor, "new_empty", watched)
-    monkeypatch.setattr(fixed_decoder, "_PROBE", [[5]] * 3)
+    monkeypatch.setattr("gkd_plus.generation.probe.PROMPTS", [[5]] * 3)
     fixed(model, PROMPTS, settings({"eos_token_id": None}))
     assert len(made) >= 3 * 12 and max(alive) == 12

@@ -9,7 +9,6 @@ from gkd_plus.generation.decoding import can_decode
 from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.settings import Sampling
 from gkd_plus.metrics.text import answer_match, reference_scores, repetition
-from gkd_plus.models.fast.row_attention import MODEL_TYPES, use_row_attention
 from gkd_plus.models.replica import replica
 from gkd_plus.rollouts.sampled import choose_source
 from tests import tiny, watch
@@ -42,8 +41,8 @@ def one_by_one(model, **options):
         ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": None}, True),
         ("t5", {"initializer_factor": 3.0}, True),
         ("bart", {}, True),
-        ("bloom", {}, False),
-        ("mamba", {}, False),
+        ("bloom", {}, True),
+        ("mamba", {}, True),
     ],
 )
 @pytest.mark.parametrize("batch_size", [2, 64])
@@ -54,12 +53,12 @@ def test_greedy_output_equals_generates(kind, options, fast, batch_size, monkeyp
     assert sample(replica(model), PROMPTS, settings(batch_size=batch_size), 0) == list(one_by_one(model))
 
 
-@pytest.mark.parametrize("kind", MODEL_TYPES)
+@pytest.mark.parametrize("kind", tiny.DENSE)
 def test_prompts_that_are_read_end_to_end_get_generates_output(kind, monkeypatch):
     monkeypatch.setattr(decoding, "_GROWTH", 2)
     model, embedded = tiny.model(kind, sliding_window=None), []
     expected = list(one_by_one(model))
-    use_row_attention(model)
+    tiny.flat(model)
     model.model.embed_tokens.register_forward_hook(lambda _, args, out: embedded.append(tuple(args[0].shape)))
     assert sample(replica(model), [*PROMPTS, PROMPTS[0]], settings(), 0) == [*expected, expected[0]]
     assert embedded[0] == (1, 2 + sum(len(prompt) - 2 for prompt in PROMPTS))

@@ -6,11 +6,10 @@ from torch.testing import assert_close
 
 from gkd_plus import AlignmentCollator
 from gkd_plus.data.batching.grouping import group_by_length
-from gkd_plus.layouts.flat import SharedPrefixLayout
+from gkd_plus.layouts.choice import causal_layout
 from gkd_plus.layouts.padded import PaddedLayout
-from gkd_plus.models.fast.row_attention import MODEL_TYPES, suits_row_attention, use_row_attention
 from gkd_plus.types import Row
-from tests import flash, reference, tiny
+from tests import architectures, flash, reference, tiny
 
 CPU = torch.device("cpu")
 
@@ -21,16 +20,14 @@ def logits_and_gradients(model, packed):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("kind", MODEL_TYPES)
+@pytest.mark.parametrize("kind", tiny.DENSE)
 def test_flat_batch_has_the_padded_batchs_logits_and_gradients(kind, checkpointing):
     model = tiny.model(kind, sliding_window=None).double().train()
     if checkpointing:
         model.activation_checkpointing_enable()
-    assert suits_row_attention(model.config)
     rows = AlignmentCollator(tiny.tokenizer()).rows(list(tiny.chats(4)))
     expected = logits_and_gradients(model, PaddedLayout(CPU, pad_to_multiple_of=8).pack(rows))
-    use_row_attention(model)
-    flat = SharedPrefixLayout(CPU).pack(rows)
+    flat = tiny.flat(model).pack(rows)
     assert_close(logits_and_gradients(model, flat), expected, rtol=1e-5, atol=1e-6)
     # The shared opening is stored once.
     assert flat.inputs["input_ids"].numel() <= sum(len(row.input_ids) for row in rows) - 3 * 3
@@ -45,8 +42,7 @@ def test_any_rows_get_the_logits_and_labels_that_they_have_alone(drawn):
     rows = [Row([token for token, _ in row], [token if on else -100 for token, on in row]) for row in drawn]
     model = tiny.model(layers=1)
     alone = [model(torch.tensor([row.input_ids])).logits[0, i - 1] for row in rows for i in row.supervised]
-    use_row_attention(model)
-    for layout in (PaddedLayout(CPU), SharedPrefixLayout(CPU)):
+    for layout in (PaddedLayout(CPU), tiny.flat(model)):
         packed = layout.pack(rows)
         assert_close(list(logits_and_gradients(model, packed)[0]), alone)
         targets = [(index, token) for index, row in enumerate(drawn) for token, on in row[1:] if on]
@@ -55,13 +51,12 @@ def test_any_rows_get_the_logits_and_labels_that_they_have_alone(drawn):
 
 def test_row_attention_gives_one_gradient_on_several_threads():
     model = tiny.model(width=128, layers=1).train()
-    use_row_attention(model)
     opening = list(range(5, 45))
     rows = [Row([*opening, *range(50, 50 + n)], [-100] * 41 + list(range(51, 50 + n))) for n in (90, 3, 40, 7, 64, 20)]
     threads = torch.get_num_threads()
     torch.set_num_threads(4)
     try:
-        first, *rest = (logits_and_gradients(model, SharedPrefixLayout(CPU).pack(rows)) for _ in range(20))
+        first, *rest = (logits_and_gradients(model, tiny.flat(model).pack(rows)) for _ in range(20))
     finally:
         torch.set_num_threads(threads)
     assert_close(rest, [first] * len(rest), rtol=0, atol=0)
@@ -74,12 +69,12 @@ def test_any_other_call_gets_plain_attention_and_its_mask():
         "attention_mask": torch.tensor([[0, 0, 1, 1], [1] * 4]),
     }
     expected = model(**inputs).logits
-    use_row_attention(model)
+    tiny.flat(model)
     assert_close(model(**inputs).logits, expected, rtol=0, atol=0)
 
 
 def test_a_model_that_mixes_up_flat_rows_is_padded(zoo, tmp_path, caplog):
-    student = tiny.model("roberta", is_decoder=True, hidden_dropout_prob=0.0)  # Its positions do not start at 0.
+    student = architectures.build("AutoModelForCausalLM/jamba")  # Its layers do not tell their recurrence of the rows.
     extra = {"processing_class": tiny.tokenizer()}
     trainer = tiny.gkd(zoo, tmp_path, student, trainer=extra, padding_free=True)
     batch = trainer.data_collator(list(tiny.chats(4)))
@@ -105,8 +100,21 @@ def test_under_flash_attention_each_row_is_scored_as_if_alone(zoo, tmp_path, mon
     assert shapes[-1] == (1, batch["attention_mask"].sum())
 
 
-def test_a_sliding_window_is_not_flattened():
-    assert not suits_row_attention(tiny.model("mistral", sliding_window=4).config)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("window", [None, 1, 3, 4, 9])
+def test_a_row_that_attends_in_blocks_has_the_logits_that_it_has_alone(attention, window, monkeypatch):
+    monkeypatch.setattr("gkd_plus.models.fast.row_attention._QUERIES_AT_ONCE", 4)
+    model = tiny.model("mistral", sliding_window=window, attn_implementation=attention).double()
+    rows = AlignmentCollator(tiny.tokenizer()).rows(list(tiny.chats(3)))
+    expected = logits_and_gradients(model, PaddedLayout(CPU).pack(rows))
+    assert_close(logits_and_gradients(model, tiny.flat(model).pack(rows)), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_the_probe_finds_a_leak_that_16_bits_would_blur():
+    model = tiny.model().bfloat16()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + 1e-4 * out.cumsum(1))
+    assert causal_layout(model, "student", True, PaddedLayout(CPU)).probe() == "one row's tokens reach the next"
+    assert model.config._attn_implementation == "sdpa"
 
 
 @settings(derandomize=True, deadline=None)

@@ -15,7 +15,6 @@ from gkd_plus.core._compat import TrlGKDConfig, TrlGKDTrainer
 from gkd_plus.layouts.choice import causal_layout
 from gkd_plus.layouts.padded import PaddedLayout
 from gkd_plus.models.fast import varlen
-from gkd_plus.models.fast.row_attention import MODEL_TYPES
 from gkd_plus.types import Row
 from tests import tiny, watch
 from tests.cuda_path import cuda_path
@@ -35,7 +34,7 @@ def on_the_cuda_path(model, rows, **options):
 
 
 @pytest.mark.parametrize("opening", [0, varlen.LEAST_SHARED])
-@pytest.mark.parametrize("kind", MODEL_TYPES)
+@pytest.mark.parametrize("kind", tiny.DENSE)
 def test_one_call_has_the_padded_batchs_logits_and_gradients(kind, opening):
     model = tiny.model(kind, sliding_window=None).double().train()
     rows = [replace(row, input_ids=[7] * opening + row.input_ids, labels=[-100] * opening + row.labels) for row in ROWS]
@@ -54,7 +53,7 @@ def test_any_rows_get_the_logits_that_they_have_alone(drawn):
     model = tiny.model(layers=1)
     alone = [model(torch.tensor([row.input_ids])).logits[0, i - 1] for row in rows for i in row.supervised]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen, "LEAST_SHARED", 1)
+        patch.setattr("gkd_plus.models.fast.end_to_end.LEAST_SHARED", 1)
         (logits, _), calls, _ = on_the_cuda_path(model, rows)
     assert_close(list(logits), alone, rtol=1e-4, atol=1e-5)
     assert calls == 1
@@ -88,9 +87,9 @@ class WrongGradient(torch.autograd.Function):
     [(lambda out: out.roll(1, 0), "are off"), (WrongGradient.apply, "gradients are off"), (lambda _: 1 / 0, "Zero")],
 )
 def test_a_kernel_that_fails_its_check_is_dropped_with_one_warning(fault, cause, monkeypatch, caplog):
-    model, kernel = tiny.model(), varlen.causal_varlen_attention
+    model, kernel = tiny.model(), varlen.varlen_attention
     expected = logits_and_gradients(model, PADDED.pack(ROWS))
-    monkeypatch.setattr(varlen, "causal_varlen_attention", lambda *args, **kwargs: fault(kernel(*args, **kwargs)))
+    monkeypatch.setattr(varlen, "varlen_attention", lambda *args, **kwargs: fault(kernel(*args, **kwargs)))
     with cuda_path():
         layout = causal_layout(model, "student", True, PADDED)
         for _ in range(2):

@@ -4,11 +4,16 @@ from contextlib import nullcontext
 from unittest import TestCase
 from unittest.mock import patch
 
+import torch
+
+from gkd_plus.core._compat import outside_student_sharding, saving_on_any_rank
 from gkd_plus.core.distributed import gathered, rank, world_size
 from gkd_plus.generation.fixed_batch import FixedBatch
 from gkd_plus.losses.single_pass import GPU_BLOCK_BYTES
 from gkd_plus.models.fast import varlen
+from gkd_plus.models.fast.end_to_end import end_to_end_of
 from gkd_plus.teachers.local import LocalTeacher
+from tests import architectures, tiny
 from tests.cuda_path import Graph, cuda_path
 from tests.ranks.setting import outcome
 
@@ -24,7 +29,7 @@ def the_cuda_path_by_tokens(at):
         trainer = at.gkd(trainer=at.lora(), micro_batch_tokens=40, **options)
         result = outcome(trainer)
     parts = trainer.distillation_parts
-    assert all(varlen.attends_in_one_call(model) for model in (parts.loaded.writer.model, trainer.teacher_model))
+    assert all(end_to_end_of(model).one_call for model in (parts.loaded.writer.model, trainer.teacher_model))
     assert Graph.replays and parts.loaded.writer.decoder.is_on and parts.loaded.writer._kept
     assert not parts.loaded.all_of(LocalTeacher)[0].decoder._is_checked  # Its weights are not gathered.
     return result
@@ -48,18 +53,35 @@ def a_fast_path_that_fails_on_one_rank_is_dropped_by_all(at):
     options = MIXED | {"lmbda": 1.0, "max_steps": 2}
     if world_size() == 1:
         return outcome(at.gkd(**options), evaluate=False)
-    kernel, attend = (None, None) if rank() else (varlen.causal_varlen_attention, FixedBatch.attend)
+    kernel, step = (None, None) if rank() else (varlen.varlen_attention, FixedBatch.step)
     logs = nullcontext() if rank() else TestCase().assertLogs("gkd_plus")
     with (
         cuda_path(),
-        patch.object(varlen, "causal_varlen_attention", kernel),
-        patch.object(FixedBatch, "attend", attend),
+        patch.object(varlen, "varlen_attention", kernel),
+        patch.object(FixedBatch, "step", step),
     ):
         trainer = at.gkd(**options)
         with logs as said:
             result = outcome(trainer, evaluate=False)
     writer = trainer.distillation_parts.loaded.writer
-    assert not (writer.decoder.is_on or varlen.attends_in_one_call(writer.model))
+    assert not (writer.decoder.is_on or end_to_end_of(writer.model).one_call)
     # One each for the student's attention, the teacher's attention and the decoder.
     assert rank() or sum("failed its check (TypeError" in line for line in said.output) == 3
     return result
+
+
+def a_hybrid_and_a_model_that_fails_its_probe(at):
+    """The first probe of Doge ends in an error inside a layer, which must leave the sharded weights in order."""
+    results = {}
+    for student, teacher in (("lfm2", "doge"), ("doge", "qwen3_5_text")):
+        for kind in (student, teacher):
+            with outside_student_sharding():
+                model = architectures.build(f"AutoModelForCausalLM/{kind}", initializer_range=0.3)
+            with saving_on_any_rank(model):
+                model.save_pretrained(at.folder / f"{kind}{rank()}")
+        folders = [str(at.folder / f"{kind}{rank()}") for kind in (student, teacher)]
+        with cuda_path() if world_size() > 1 else nullcontext():
+            trainer = at.gkd(*folders, trainer={"processing_class": tiny.tokenizer()}, max_steps=2, **MIXED)
+            results[student] = outcome(trainer, evaluate=False)
+        assert not any(end_to_end_of(each).obstacle() for each in (trainer.model, trainer.teacher_model))
+    return {"update": torch.cat([each.pop("update") for each in results.values()])} | results

@@ -25,11 +25,13 @@ from tests import tiny, watch
 from tests.ranks.ahead import a_sharded_teacher_is_gathered_once_a_step
 from tests.ranks.fast_paths import (
     a_fast_path_that_fails_on_one_rank_is_dropped_by_all,
+    a_hybrid_and_a_model_that_fails_its_probe,
     auto_is_alike_on_all_ranks,
     the_cuda_path_by_tokens,
 )
 from tests.ranks.freed import the_weights_that_fsdp_replaces_are_freed
 from tests.ranks.images import images_while_sampling_sharded, images_with_a_trained_tower, images_with_lora
+from tests.ranks.long_rows import SPLIT, split_rows_off_policy, split_rows_on_policy_in_pairs
 from tests.ranks.rollouts import (
     a_cold_start_and_then_a_reward_threshold,
     a_rollout_resumes_and_a_failing_reward_ends_every_rank,
@@ -527,6 +529,7 @@ EQUAL = [
     sampling_while_sharded,
     the_cuda_path_by_tokens,
     auto_is_alike_on_all_ranks,
+    a_hybrid_and_a_model_that_fails_its_probe,
     a_fast_path_that_fails_on_one_rank_is_dropped_by_all,
     memory_is_flat_without_garbage_collection,
     own_base_as_teacher,
@@ -570,6 +573,7 @@ LAUNCHES = {
         *ROLLOUTS,
         *IMAGES,
         *RESUMED,
+        *SPLIT,
         *SEQ2SEQ,
         fp16_t5_teacher_keeps_its_fp32_layers,
         embedding_pairs,
@@ -578,7 +582,9 @@ LAUNCHES = {
         adaptor_with_unused_parameters,
         stops_on_one_rank,
     ],
-    ("zero2", 2): [*EQUAL, *RESUMED],
+    ("ddp", 4): SPLIT,
+    ("fsdp2", 4): SPLIT,
+    ("zero2", 2): [*EQUAL, *RESUMED, *SPLIT],
     ("zero3", 2): [
         *EQUAL,
         qlora_with_a_device_map,
@@ -586,6 +592,7 @@ LAUNCHES = {
         *ROLLOUTS,
         *IMAGES,
         *RESUMED,
+        *SPLIT,
         *SEQ2SEQ,
         stops_on_one_rank,
     ],
@@ -597,9 +604,10 @@ LAUNCHES = {
         *ROLLOUTS,
         *IMAGES,
         *RESUMED,
+        *SPLIT,
         stops_on_one_rank,
     ],
-    ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank],
+    ("zero3", 4): [full_untied, lora_untied_on_policy, sampling_while_sharded, non_finite_loss_ends_every_rank, *SPLIT],
 }
 # `make test` runs these under a layout that shards the student, and each other scenario under DDP alone.
 QUICK = {
@@ -614,6 +622,8 @@ QUICK = {
         qlora_with_a_device_map,
         images_while_sampling_sharded,
         resume_full,
+        split_rows_on_policy_in_pairs,
+        a_hybrid_and_a_model_that_fails_its_probe,
         stops_on_one_rank,
     ],
     ("fsdp2", 2): [
@@ -625,7 +635,12 @@ QUICK = {
         routed_teachers_write_while_sharded,
         a_mean_and_hidden_states_of_routed_teachers,
         images_with_a_trained_tower,
+        split_rows_off_policy,
     ],
 }
 _ELSEWHERE = [compiled_layers, *QUICK["zero3", 2], *QUICK["fsdp2", 2]]  # One process tests compiling.
 QUICK["ddp", 2] = [each for each in LAUNCHES["ddp", 2] if each not in _ELSEWHERE]
+
+
+def named(name):
+    return globals().get(name) or next(each for group in LAUNCHES.values() for each in group if each.__name__ == name)

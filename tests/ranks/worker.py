@@ -26,7 +26,7 @@ def run_rank(rank, layout, zoo, folder, names):
         print(f"SCENARIO {name}", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(600, exit=True)  # A hang fails the test, and shows where it was.
         start = time.monotonic()
-        result = getattr(scenarios, name)(scenarios.Setting(Path(zoo), Path(folder, name), layout))
+        result = scenarios.named(name)(scenarios.Setting(Path(zoo), Path(folder, name), layout))
         torch.save(result, Path(folder, f"{name}.{rank}.pt"))
         Path(folder, f"{name}.seconds").write_text(f"{time.monotonic() - start:.1f}\n")  # For choosing what is slow.
     torch.distributed.barrier()

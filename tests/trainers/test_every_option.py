@@ -44,6 +44,7 @@ OTHER_VALUES = {
 TESTED_IN = {
     "tests/trainers/test_micro_batches.py": "micro_batch_tokens",
     "tests/ranks": "teacher_sharding teacher_offload teacher_tokens_at_once ds3_gather_for_generation",
+    "tests/ranks/long_rows.py": "sequence_parallel_size",
     "tests/generation": "fixed_shape_decoding use_vllm",
     "tests/teachers": "teacher_model_name_or_path teacher_model_server_url",
     "tests/alignment": "align_tokenizers",

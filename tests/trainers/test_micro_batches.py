@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from gkd_plus import GKDConfig, GKDTrainer, Seq2SeqGKDConfig, Seq2SeqGKDTrainer, SFTConfig, SFTTrainer
-from gkd_plus.layouts.flat import SharedPrefixLayout
+from gkd_plus.layouts.flat import FlatLayout
 from gkd_plus.layouts.padded import PaddedLayout
 from gkd_plus.losses.single_pass import GPU_BLOCK_BYTES
 from gkd_plus.micro_batches.by_tokens import FILE, ByTokens, TokenLimits
@@ -28,7 +28,7 @@ MIXED = {"lmbda": 0.5, "temperature": 0.0, "max_steps": -1, "num_train_epochs": 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=20), st.integers(1, 200), st.booleans())
 def test_every_row_is_kept_and_only_a_row_alone_is_over_the_limit(lengths, most, padded):
-    rows, layout = [Row([1] * n, [1] * n) for n in lengths], (PaddedLayout if padded else SharedPrefixLayout)(CPU)
+    rows, layout = [Row([1] * n, [1] * n) for n in lengths], (PaddedLayout if padded else FlatLayout)(CPU)
     sizes = [[row.size for row in group] for group in ByTokens(TokenLimits(most, 1))([rows[:1], rows[1:]], layout)]
     assert sorted(sum(sizes, [])) == sorted(lengths)
     assert all(len(group) == 1 or (len(group) * max(group) if padded else sum(group)) <= most for group in sizes)

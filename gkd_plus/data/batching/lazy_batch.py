@@ -67,6 +67,5 @@ def rows_of(batch: Tensors, batches: CausalBatches) -> list[Row]:
 def _with_what_tensors_lack(row: Row, before: Row) -> Row:
     per_token = {name: values for name, values in before.per_token.items() if len(values) == len(row.labels)}
     columns = {**before.columns, **row.columns}
-    return replace(
-        row, source=before.source, columns=columns, images=before.images, per_token={**per_token, **row.per_token}
-    )
+    row = replace(row, source=before.source, images=before.images, shared_by=before.shared_by)
+    return replace(row, columns=columns, per_token={**per_token, **row.per_token})

@@ -1,30 +1,54 @@
-"""The attention function that lets a call say how its rows attend, and the plain way for rows that lie end to end."""
+"""Attention for rows that lie end to end, registered with transformers under names of ours.
 
+A model asks transformers for a mask for each kind of its layers, and hands that to their attention. For rows that lie
+end to end it gets a `RowMask`, which holds the rows and the window that was asked for. Any other call is served as if
+the model still had its own attention.
+"""
+
+import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
-from ...core._compat import attention_name
+from ...core._compat import attention_name, viewed_tensor
+from ...types import to_device
 
 
 class _Name(str):
     """Unpickling a model that holds it imports this module, which registers the function."""
 
 
-NAME = _Name("gkd_plus_rows")
-# These hand their keyword arguments and a ready mask to attention untouched. Each is tested against a padded batch.
-MODEL_TYPES = ("gemma", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+NAMES = {"sdpa": _Name("gkd_plus_rows"), "eager": _Name("gkd_plus_eager_rows")}  # By the attention that each wraps.
+ROWS = "flat_rows"  # The keyword under which a model's layers get the rows.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_QUERIES_AT_ONCE = 1024  # Where a row needs a mask, this keeps it from growing with the square of the row's length.
 _sdpa = AttentionInterface()["sdpa"]
 
 
-class Attention(Protocol):
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """`[batch, heads, tokens, width]` three times, to `[batch, tokens, heads, width]`."""
+class RowMask:
+    """It is no tensor, so a model that would change its mask raises an error, and is not silently wrong."""
+
+    def __init__(self, rows: "RowByRow", base: str, **asked: Any) -> None:
+        self.rows, self.base, self.asked = rows, base, asked
+        self.window: int | None = asked.get("local_size")
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "RowMask":
+        """Gemma 4 slices it, and leaves all of it unless it is asked for the last logits alone."""
+        if any(part.start or part.stop or part.step for part in index):
+            raise NotImplementedError("its layers cut their mask")
+        return self
+
+    def for_length(self, length: int) -> Tensor | None:
+        """What the model's own attention would get for one row."""
+        sizes = {"batch_size": 1, "q_length": length, "kv_length": length}
+        return AttentionMaskInterface()[self.base](**self.asked | sizes)
 
 
 class RowByRow:
@@ -37,34 +61,76 @@ class RowByRow:
     def __init__(self, shared: int, rest: list[int]) -> None:
         self.shared, self.rest = shared, rest
 
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        split = (states.split([self.shared, *self.rest], dim=2) for states in (query, key, value))
-        opening, *rows = zip(*split, strict=True)
+    def places(self) -> list[list[int]]:
+        """Where in the sequence each row's tokens lie."""
+        ends = accumulate(self.rest, initial=self.shared)
+        return [[*range(self.shared), *range(start, end)] for start, end in pairwise(ends)]
+
+    def tokens(self, rows: list[list[int]], first_position: int) -> list[list[int]]:
+        """The sequence's ids and their positions, from each row's ids."""
+        ids = rows[0][: self.shared] + [token for row in rows for token in row[self.shared :]]
+        positions = [*range(self.shared), *(i for row in rows for i in range(self.shared, len(row)))]
+        return [ids, [first_position + i for i in positions]]
+
+    def inputs(self, rows: list[list[int]], device: torch.device, first_position: int = 0) -> dict[str, Any]:
+        """The arguments for a model."""
+        input_ids, position_ids = to_device(torch.tensor(self.tokens(rows, first_position)), device)[:, None]
+        mask = torch.ones(input_ids.shape, dtype=torch.bool, device=device)
+        vars(mask)[ROWS] = self  # transformers hands this very tensor to `_mask`, since it has nothing to convert.
+        return {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, ROWS: self}
+
+    def attend(self, module: nn.Module, states: list[Tensor], mask: RowMask, **options: Any) -> Tensor:
+        """From queries, keys and values as `[1, heads, tokens, width]`, to `[1, tokens, heads, width]`."""
+        opening, *rows = zip(*(each.split([self.shared, *self.rest], dim=2) for each in states), strict=True)
         outputs = []
-        with for_changing_lengths(query.device):
+        with for_changing_lengths(states[0].device):
             for index, row in enumerate(rows):
                 whole = [torch.cat(parts, dim=2) for parts in zip(opening, row, strict=True)] if self.shared else row
-                output, _ = _sdpa(module, *whole, None, **options)
+                output = _attend_in_row(module, *whole, mask=mask, options=options)
                 outputs.append(output[:, self.shared :] if index else output)
         return torch.cat(outputs, dim=1)
 
 
-def takes_own_attention(config: PreTrainedConfig) -> bool:
-    windowed = getattr(config, "sliding_window", None) is not None  # A ready mask would override the window.
-    return config.model_type in MODEL_TYPES and not windowed
+def _attend_in_row(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *, mask: RowMask, options: dict[str, Any]
+) -> Tensor:
+    length, own = query.shape[2], _own_attention(mask.base, module)
+    window = mask.window or length
+    if mask.base == "sdpa" and length <= window:
+        return own(module, query, key, value, None, **options)[0]
+    outputs = []
+    for start in range(0, length, _QUERIES_AT_ONCE):
+        end, first = min(length, start + _QUERIES_AT_ONCE), max(0, start - window + 1)
+        barred = query.new_full((1, 1, end - start, end - first), torch.finfo(query.dtype).min)
+        added = barred.triu(start - first + 1) + barred.tril(start - first - window)
+        seen = key[:, :, first:end], value[:, :, first:end]
+        outputs.append(own(module, query[:, :, start:end], *seen, added, **options)[0])
+    return torch.cat(outputs, dim=1)
 
 
-def suits_row_attention(config: PreTrainedConfig) -> bool:
-    return takes_own_attention(config) and attention_name(config) in ("sdpa", NAME)
+def _own_attention(base: str, module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """Each family defines its eager attention, with any sinks or soft cap, beside its layers."""
+    if base == "sdpa":
+        return _sdpa
+    files = (vars(sys.modules[kind.__module__]) for kind in type(module).__mro__)
+    return next(file["eager_attention_forward"] for file in files if "eager_attention_forward" in file)
+
+
+def base_attention(config: PreTrainedConfig) -> str:
+    """The name of the model's own attention, whether or not ours has taken its place."""
+    name = attention_name(config.get_text_config(decoder=True))
+    return next((base for base, ours in NAMES.items() if ours == name), name)
+
+
+def set_text_attention(model: PreTrainedModel, name: str) -> None:
+    """For good, since activation checkpointing runs the layers again later. A vision tower keeps its own."""
+    text = model.config.get_text_config(decoder=True)
+    parts = [part for part in model.config.sub_configs if getattr(model.config, part) is text]
+    model.set_attn_implementation(dict.fromkeys(["", *parts], name))
 
 
 def use_row_attention(model: PreTrainedModel) -> None:
-    """For good, since activation checkpointing runs the layers again later. Any other call gets plain SDPA."""
-    model.set_attn_implementation(NAME)
-
-
-def has_row_attention(model: PreTrainedModel) -> bool:
-    return attention_name(model.config) == NAME and suits_row_attention(model.config)
+    set_text_attention(model, NAMES[base_attention(model.config)])
 
 
 def for_changing_lengths(device: torch.device) -> AbstractContextManager[object]:
@@ -72,25 +138,43 @@ def for_changing_lengths(device: torch.device) -> AbstractContextManager[object]
     return sdpa_kernel(_WITHOUT_CUDNN) if device.type == "cuda" else nullcontext()
 
 
-def attention_inputs(attention: Attention) -> dict[str, Any]:
-    # A mask of four dimensions stops transformers from building its own. Any other attention would refuse this one.
-    return {"attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.long), "own_attention": attention}
+def rows_behind(mask: object) -> RowByRow | None:
+    """Those whose `inputs` had this mask."""
+    return getattr(viewed_tensor(mask), ROWS, None) if isinstance(mask, Tensor) else None
+
+
+def _mask(base: str, attention_mask: Tensor | None = None, **asked: Any) -> Tensor | RowMask | None:
+    if (rows := rows_behind(attention_mask)) is not None:
+        return RowMask(rows, base, **asked)
+    if getattr(asked.get("config"), "num_kv_shared_layers", 0):  # Gemma 4 does without a mask only under SDPA's name.
+        asked["allow_is_causal_skip"] = False
+    return AttentionMaskInterface()[base](attention_mask=attention_mask, **asked)
 
 
 @torch.compiler.disable
 def _attend(
+    base: str,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
-    own_attention: Attention | None = None,
+    attention_mask: Tensor | RowMask | None,
+    *more: Any,
     **options: Any,
-) -> tuple[Tensor, None]:
-    if own_attention is None:
-        return _sdpa(module, query, key, value, attention_mask, **options)
-    return own_attention.attend(module, query, key, value, **options), None
+) -> tuple[Tensor, Tensor | None]:
+    rows = options.pop(ROWS, None)
+    if not isinstance(attention_mask, RowMask):
+        if rows is not None:
+            raise NotImplementedError("its attention does not get the mask that transformers makes")
+        return _own_attention(base, module)(module, query, key, value, attention_mask, *more, **options)
+    options.pop("position_ids", None)  # Only flash attention reads them.
+    if by_token := [name for name, each in options.items() if isinstance(each, Tensor) and each.dim() > 1]:
+        raise NotImplementedError(f"its attention also takes `{by_token[0]}`")
+    if more or getattr(attention_mask.asked["config"], "attention_chunk_size", None):  # Longer than any probe.
+        raise NotImplementedError("its attention works in chunks, or takes further arguments")
+    return attention_mask.rows.attend(module, [query, key, value], attention_mask, **options), None
 
 
-AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+for _base, _name in NAMES.items():
+    AttentionInterface.register(_name, partial(_attend, _base))
+    AttentionMaskInterface.register(_name, partial(_mask, _base))

@@ -12,6 +12,7 @@ from .hub import find_file
 
 HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 MODULES, LIBRARY_CONFIG = "modules.json", "config_sentence_transformers.json"
+_NEVER_CAUSAL = ("cpmant", "prophetnet", "xlm", "xlnet")
 _SPEECH = {*modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, *modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES}
 _SPEECH -= {*modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}  # Those also take text alone.
 
@@ -20,6 +21,18 @@ def refuse_speech(config: PreTrainedConfig) -> None:
     is_text_decoder = not config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.model_type in _SPEECH and not is_text_decoder:
         raise ValueError(f"{config.model_type} is a speech model, and gkd_plus takes none. Choose a model of text.")
+
+
+def refuse_unless_causal(config: PreTrainedConfig, role: str) -> None:
+    """A token's logits must not depend on what follows it, which is the answer or padding."""
+    is_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if config.model_type in _NEVER_CAUSAL and not config.is_encoder_decoder:
+        raise ValueError(f"The {role} is of the type {config.model_type}, which reads later tokens. Choose another.")
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
+        raise ValueError(
+            f"The {role} is a {config.model_type} encoder, which would read the answer. Choose a causal model, or "
+            "use `gkd-plus classifier` or `gkd-plus embedding`."
+        )
 
 
 def saved_class(config: PreTrainedConfig) -> Any:

@@ -40,6 +40,9 @@ class Mixture(Targets):
     def prepared(self, vocab: int, device: torch.device) -> Self:
         return replace(self, parts={name: (w, x.prepared(vocab, device)) for name, (w, x) in self.parts.items()})
 
+    def part(self, targets: slice) -> Self:
+        return replace(self, parts={name: (w, x.part(targets)) for name, (w, x) in self.parts.items()})
+
     def kept(self, heads: dict[str, Any]) -> Self:
         return replace(
             self, parts={name: (w, x.kept(heads.setdefault(name, {}))) for name, (w, x) in self.parts.items()}

@@ -73,6 +73,13 @@ class ByTeacher(Targets):
     def has_broken_states(self) -> Tensor:
         return torch.stack([part.has_broken_states() for _, part in self.parts.values()]).any()
 
+    def part(self, targets: slice) -> "ByTeacher":
+        parts = {}
+        for name, (own, logits) in self.parts.items():
+            within = slice(*torch.searchsorted(own, own.new_tensor([targets.start, targets.stop])).tolist())
+            parts[name] = own[within] - targets.start, logits.part(within)
+        return ByTeacher(parts)
+
     def kept(self, heads: dict[str, Any]) -> "ByTeacher":
         return ByTeacher(
             {name: (own, part.kept(heads.setdefault(name, {}))) for name, (own, part) in self.parts.items()}

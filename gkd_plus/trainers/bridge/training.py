@@ -17,6 +17,7 @@ from ...core._compat import shadowed
 from ...core.distributed import note, together, world_size
 from ...data.batching.batches import Tensors
 from ...data.batching.collator import RowCollator
+from ...data.batching.grouping import regrouped
 from ...data.batching.lazy_batch import Batch
 from ...evaluation.checks import check_best_metric, check_own_metrics, check_rewards, note_shared_prompts
 from ...generation.of_plan import generation_kwargs
@@ -84,7 +85,7 @@ class Bridge(EvaluationHooks):
 
     @hook
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        with nullcontext() if self.distillation_parts.by_tokens is None else in_slots(self):
+        with nullcontext() if self.distillation_step.grouping is regrouped else in_slots(self):
             super()._run_epoch(*args, **kwargs)
 
     def _may_log_more(self) -> bool:
@@ -163,6 +164,8 @@ class Bridge(EvaluationHooks):
         if targets is None:
             return None
         if self._window is not None and targets is self._window[0]:
+            if rows[0].shared_by != self.distillation_parts.plan.args.sequence_parallel_size:
+                raise ValueError("With `sequence_parallel_size`, a subclass must hand its batch on unchanged.")
             return self._window[1].counts
         # A caller's own number of targets. Every term is scaled as they are.
         scale = float(targets) / world_size() / max(1, count_targets(rows))
