@@ -37,11 +37,15 @@ def write_model(name: str, folder: Path, seed: int, dtype: str, device: str) -> 
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config(name), dtype=dtype)
     model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def tokenizer() -> Qwen2Tokenizer:
+    """It has one token for each byte."""
     vocab = {token: index for index, token in enumerate([*_SPECIAL, *sorted(ByteLevel.alphabet())])}
     special = {"pad_token": _SPECIAL[0], "eos_token": _SPECIAL[2], "extra_special_tokens": _SPECIAL}
-    tokenizer = Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=_TEMPLATE, **special)  # One token for each byte.
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=_TEMPLATE, **special)
 
 
 def pairs(count: int) -> list[dict[str, str]]:

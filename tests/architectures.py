@@ -5,7 +5,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
-from gkd_plus.models.twin import MOST_WEIGHTS, narrow_sizes
+from gkd_plus.models.twin import MOST_WEIGHTS, VOCAB, narrow_sizes
 
 KINDS = {
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -26,10 +26,13 @@ _SIZES = {
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 _MIXED, _WINDOWED = ([kind, "full_attention"] * 2 for kind in ("linear_attention", "sliding_attention"))
 _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+_INKLING = {"unpadded_vocab_size": VOCAB, "eos_token_id": 2}
+_GEMMA4 = {"layer_types": _WINDOWED, "num_kv_shared_layers": 2}
+_GEMMA4["per_layer_config"] = {layer: {"head_dim": 32} for layer in (1, 3)}
 # What some architectures need beyond that.
 _OWN = {
     "bamba": {"attn_layer_indices": [1, 3]},
-    "gemma4_text": {"per_layer_config": None, "num_kv_shared_layers": 2, "layer_types": _WINDOWED},
+    "gemma4_text": _GEMMA4,
     "granitemoehybrid": {"layer_types": _MIXED},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
@@ -44,9 +47,13 @@ _OWN = {
         "attention_head_dim": 32,
     },
     "zaya": {"num_experts_per_tok": 1},
+    "inkling2_text": _INKLING,
+    "inkling2_loop_text": _INKLING,
+    "big_bird": {"attention_type": "original_full"},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma4_unified_text": {"per_layer_config": None},
+    "gemma4_unified_text": _GEMMA4,
     "glm4v_text": _SECTIONS,
     "glm_ocr_text": _SECTIONS,
     "kimi_linear": {"num_experts_per_token": 2, "layer_types": _MIXED},
@@ -80,18 +87,21 @@ def text_inputs(config):
     return {"input_ids": ids, "use_cache": False} | ({"decoder_input_ids": ids} if config.is_encoder_decoder else {})
 
 
+def config(kind, **settings):
+    return AutoConfig.for_model(kind, **shrunk(AutoConfig.for_model(kind)) | settings)
+
+
 def build(name, seed=0, **settings):
     """Raises if the architecture needs more than that to be small, or to run on text alone."""
-    kind = name.partition("/")[2]
-    config = AutoConfig.for_model(kind, **shrunk(AutoConfig.for_model(kind)) | settings)
-    assert config.is_encoder_decoder or "Seq2Seq" not in name, "It takes sound."
+    tiny = config(name.partition("/")[2], **settings)
+    assert tiny.is_encoder_decoder or "Seq2Seq" not in name, "It takes sound."
     with torch.device("meta"):
-        assert auto_class(name).from_config(config).num_parameters() < MOST_WEIGHTS, "It is still large."
+        assert auto_class(name).from_config(tiny).num_parameters() < MOST_WEIGHTS, "It is still large."
     torch.manual_seed(seed)
-    model = auto_class(name).from_config(config, dtype=torch.float32).eval()
+    model = auto_class(name).from_config(tiny, dtype=torch.float32).eval()
     with torch.no_grad():
         for weight in model.parameters():  # Norms and biases start alike, which would hide a mix-up.
             if weight.is_floating_point():
                 weight.add_(0.05 * torch.randn_like(weight))
-        assert model(**text_inputs(config)).logits.isfinite().all()
+        assert model(**text_inputs(tiny)).logits.isfinite().all()
     return model

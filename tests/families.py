@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, TrainerCallback
 
 from gkd_plus.generation.sampling import sample
 from gkd_plus.generation.settings import Sampling
@@ -25,6 +25,7 @@ OPENING = "<!-- The sweep writes what follows. -->"
 # They open alike, and most are longer than the windows.
 IDS = [[5, 6, 7, *(9 + (row + 3) * i * i % 290 for i in range(count))] for row, count in enumerate((20, 2, 9, 14))]
 DATA = Dataset.from_list([{"input_ids": ids, "labels": [-100] * 4 + ids[4:]} for ids in IDS])
+_RANDOM_IN_TRAINING = {"phimoe"}  # Its router draws its experts.
 WAYS = ("end to end", "end to end, but side by side in attention", "padded", "refused")
 
 
@@ -46,6 +47,8 @@ def save_pair(kind, folder):
             model = architectures.build(f"AutoModelForCausalLM/{kind}", seed, **settings)
             model.generation_config = GenerationConfig(eos_token_id=2, pad_token_id=0)
             model.save_pretrained(folder / role)
+            if model.config.model_type != kind:  # It is the text part of a larger model.
+                architectures.config(kind, architectures=[type(model).__name__]).save_pretrained(folder / role)
             tiny.tokenizer().save_pretrained(folder / role)
         alone(AutoModelForCausalLM.from_pretrained(folder / "student"), IDS[0])
     except Exception:
@@ -64,7 +67,7 @@ def examine(kind, folder, path=cuda_path):
     student, teacher = (AutoModelForCausalLM.from_pretrained(folder / role) for role in ("student", "teacher"))
     with path():
         try:
-            options = {"fixed_shape_decoding": True, "learning_rate": 1.0}
+            options = {"fixed_shape_decoding": True}
             options["activation_checkpointing"] = student.supports_gradient_checkpointing
             trainer = tiny.gkd(folder, folder / "run", data=DATA, **options)
         except ValueError as refusal:
@@ -72,26 +75,27 @@ def examine(kind, folder, path=cuda_path):
             return Family("refused")
         parts = trainer.distillation_parts
         _check_samples(trainer.model, student, parts.loaded.writer.decoder)
+        trainer.add_callback(gradients := _Gradients())
         trainer.train()
     loss = reference.loss(*(torch.cat([alone(model, ids)[3:-1] for ids in IDS]) for model in (student, teacher)))
-    assert_close(tiny.logged(trainer, "loss")[0], loss.item(), rtol=1e-4, atol=1e-7)
-    if not _is_random_in_training(student):
-        _check_update(trainer.model, student, loss)
+    if kind not in _RANDOM_IN_TRAINING:
+        assert_close(tiny.logged(trainer, "loss")[0], loss.item(), rtol=1e-4, atol=1e-7)
+        gradients.check(student, loss)
     decoder = parts.loaded.writer.decoder
     pads_attention = surely_padding_free(parts.step.layout) and end_to_end_of(trainer.model).verdict.pads_attention
     rows = WAYS[pads_attention] if surely_padding_free(parts.step.layout) else "padded"
     return Family(rows, decoder.is_on and decoder._is_checked)
 
 
-def _is_random_in_training(model):
-    return False
+class _Gradients(TrainerCallback):
+    def on_pre_optimizer_step(self, *args, model, **kwargs):
+        self.found = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
-
-def _check_update(trained, plain, loss):
-    loss.backward()
-    steps = [(p - trained.get_parameter(name), p.grad) for name, p in plain.named_parameters() if p.grad is not None]
-    found, expected = (torch.cat([each.flatten() for each in side]) for side in zip(*steps, strict=True))
-    assert (found - expected).norm() < 2e-3 * expected.norm()  # The step is taken from weights in fp32.
+    def check(self, plain, loss):
+        loss.backward()
+        pairs = [(self.found[name], p.grad) for name, p in plain.named_parameters() if p.grad is not None]
+        found, expected = (torch.cat([each.flatten() for each in side]) for side in zip(*pairs, strict=True))
+        assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
 @torch.no_grad()

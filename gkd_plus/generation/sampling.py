@@ -15,7 +15,7 @@ from transformers import LogitsProcessorList, PreTrainedModel
 from ..core._compat import shadowed
 from ..core.distributed import any_rank, gathered, is_sharded
 from ..data.batching.padding import padded_with_mask
-from ..models.fast.end_to_end import is_prompt_tuned
+from ..models.fast.end_to_end import arguments_of, is_prompt_tuned
 from ..models.fast.row_attention import for_changing_lengths
 from ..models.loading.languages import start_token
 from ..models.longrope import longrope_threshold
@@ -106,7 +106,10 @@ def _for_generate(
 ) -> list[list[int]]:
     """`generate` gives a batch one number of new tokens. Where it would also count padding, there is none."""
     counts_padding = unpadded or is_prompt_tuned(model) or not _BLIND_TO_PADDING.issuperset(sampling.extra_settings)
-    counts_padding &= not model.config.is_encoder_decoder
+    is_causal = not model.config.is_encoder_decoder
+    if is_causal and not can_decode(model) and "position_ids" not in arguments_of(model):
+        return _in_batches(rows, 1)  # RWKV reads padding, and mixes up the states of a batch.
+    counts_padding &= is_causal
     alike = groupby(rows, lambda i: len(prompts[i]) if counts_padding else sampling.room(prompts[i]))
     return [batch for _, group in alike for batch in _in_batches(list(group), sampling.batch_size)]
 

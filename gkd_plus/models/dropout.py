@@ -9,7 +9,8 @@ from transformers import PreTrainedConfig
 
 from ..core._compat import shadowed
 
-_RATE = re.compile(r"dropout|layerdrop|pdrop|drop_p(rob|ath)|drop_rate|jitter_noise")
+# PhiMoE's `router_jitter_noise` is no rate: it decides which experts count, in evaluation too.
+_RATE = re.compile(r"dropout|layerdrop|pdrop|drop_p(rob|ath)|drop_rate|(?<!router_)jitter_noise")
 
 
 def _rates(owner: object) -> list[str]:

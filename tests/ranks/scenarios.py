@@ -39,7 +39,7 @@ from tests.ranks.rollouts import (
     tools_with_different_numbers_of_turns,
 )
 from tests.ranks.setting import Setting, held_share, outcome, same_start
-from tests.ranks.sharded import every_architecture, teachers_whose_weights_are_converted
+from tests.ranks.sharded import every_architecture, quantized_experts_are_sharded, teachers_whose_weights_are_converted
 from tests.ranks.stops import stops_on_one_rank
 from tests.server import serving
 from tests.tiny import chats, logged, weights
@@ -530,6 +530,7 @@ EQUAL = [
     the_cuda_path_by_tokens,
     auto_is_alike_on_all_ranks,
     a_hybrid_and_a_model_that_fails_its_probe,
+    quantized_experts_are_sharded,
     a_fast_path_that_fails_on_one_rank_is_dropped_by_all,
     memory_is_flat_without_garbage_collection,
     own_base_as_teacher,

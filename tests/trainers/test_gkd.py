@@ -293,5 +293,5 @@ def test_an_fp8_teacher_is_not_sharded(zoo, tmp_path):
     teacher = tiny.config(quantization_config={"quant_method": "fp8"})
     for part in (teacher, tiny.tokenizer()):
         part.save_pretrained(tmp_path / "fp8")
-    with pytest.raises(ValueError, match="quantized teacher can be neither sharded"):
+    with pytest.raises(ValueError, match="quantized teacher can be sharded or offloaded only"):
         tiny.gkd(zoo, tmp_path / "out", teacher=str(tmp_path / "fp8"), teacher_sharding="shard")

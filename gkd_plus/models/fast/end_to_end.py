@@ -19,7 +19,7 @@ from ..replica import inference
 from ..tying import without_peft
 from .first_use import described, limit_for, mismatch, passed_on_all_ranks
 from .mixers import lay_side_by_side
-from .row_attention import NAMES, RowByRow, base_attention, set_text_attention, use_row_attention
+from .row_attention import NAMES, RowByRow, base_attention, mark_mask_again, set_text_attention, use_row_attention
 from .varlen import LEAST_SHARED, AllRowsAtOnce, Trial, has_kernel
 
 _ATTRIBUTE = "gkd_plus_end_to_end"
@@ -60,6 +60,7 @@ class EndToEnd:
         expected, hybrid = self._padded_logits(), is_hybrid(self.model.config)
         if can_change_attention(core):
             use_row_attention(core)
+        self.model.register_forward_pre_hook(mark_mask_again, with_kwargs=True)
         for pads_attention in (False, True):
             if hybrid or pads_attention:
                 lay_side_by_side(core, attention_too=pads_attention)

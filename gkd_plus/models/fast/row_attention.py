@@ -138,6 +138,12 @@ def for_changing_lengths(device: torch.device) -> AbstractContextManager[object]
     return sdpa_kernel(_WITHOUT_CUDNN) if device.type == "cuda" else nullcontext()
 
 
+def mark_mask_again(model: nn.Module, args: object, inputs: dict[str, Any]) -> None:
+    """A hook for the whole model, since whatever moves its inputs may have copied the mask."""
+    if ROWS in inputs:
+        vars(inputs["attention_mask"])[ROWS] = inputs[ROWS]
+
+
 def rows_behind(mask: object) -> RowByRow | None:
     """Those whose `inputs` had this mask."""
     return getattr(viewed_tensor(mask), ROWS, None) if isinstance(mask, Tensor) else None

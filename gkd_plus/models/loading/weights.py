@@ -1,5 +1,6 @@
 """Loads the teacher: whole, sharded over the ranks, or offloaded."""
 
+import math
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.quantizers import AutoQuantizationConfig
 from trl.models import prepare_deepspeed
 
 from ...core._compat import outside_student_sharding
@@ -24,6 +26,9 @@ from . import adapters
 from .compatibility import ModelInfo
 from .hub import find_file
 from .sharding import load_sharded, shard_model
+
+# transformers can widen these checkpoints one weight at a time. From so many ranks on, a shard of that is no larger.
+_WIDENED = {"fp8": 2, "mxfp4": 4}
 
 
 def loading_kwargs(given: dict[str, Any] | str | None, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -39,8 +44,6 @@ def loading_kwargs(given: dict[str, Any] | str | None, trust_remote_code: bool =
         if not isinstance(kwargs["dtype"], torch.dtype):
             raise ValueError(f"Unknown dtype {dtype!r}. Use 'auto', 'bfloat16', 'float16' or 'float32'.")
     if isinstance(quantization := kwargs.get("quantization_config"), dict):
-        from transformers.quantizers import AutoQuantizationConfig
-
         kwargs["quantization_config"] = AutoQuantizationConfig.from_dict(quantization)
     return kwargs
 
@@ -103,22 +106,43 @@ def should_shard(
             )
         return True
     quantized = "quantization_config" in kwargs or getattr(info.config, "quantization_config", None) is not None
-    if quantized and (sharding == "shard" or offload):
+    least_ranks = _WIDENED.get(_stored_method(info.config)) if isinstance(teacher, str) else None
+    if quantized and not least_ranks and (sharding == "shard" or offload):
         raise ValueError(
-            "A quantized teacher can be neither sharded nor offloaded. Use `teacher_sharding='replicate'` without "
-            "`teacher_offload`, or load it unquantized: sharded bf16 is as small as 4-bit from 4 ranks on."
+            "A quantized teacher can be sharded or offloaded only from an FP8 or MXFP4 checkpoint. Use "
+            "`teacher_sharding='replicate'` without `teacher_offload`, or load it unquantized: sharded bf16 is as "
+            "small as 4-bit from 4 ranks on."
         )
     if world_size() == 1:
         return False
     if sharding == "replicate" and offload:
         raise ValueError("`teacher_offload` keeps shards in host memory. Use it with `teacher_sharding='shard'`.")
-    if sharding == "auto" and student_sharded and quantized:
-        note("The teacher is quantized, so each rank holds all of it. Load it unquantized to shard it.")
+    if (
+        sharding == "auto"
+        and student_sharded
+        and quantized
+        and not offload
+        and world_size() < (least_ranks or math.inf)
+    ):
+        advice = "On so few ranks its shards would be larger." if least_ranks else "Load it unquantized to shard it."
+        note(f"The teacher is quantized, so each rank holds all of it. {advice}")
         return False
     shard = sharding == "shard" or (sharding == "auto" and student_sharded)
     if (shard or offload) and isinstance(teacher, str) and find_file(teacher, adapters.CONFIG, kwargs):
         raise ValueError("An adapter cannot be loaded sharded. Merge it, or use `teacher_sharding='replicate'`.")
     return shard or offload
+
+
+def _stored_method(config: PreTrainedConfig) -> str:
+    return dict(getattr(config, "quantization_config", None) or {}).get("quant_method", "")
+
+
+def _widening(config: PreTrainedConfig) -> dict[str, Any]:
+    """FSDP cannot cut a quantized weight, and the kernels for one want all of it on the device."""
+    if (method := _stored_method(config)) not in _WIDENED:
+        return {}
+    note(f"The teacher's {method.upper()} weights are widened as they load, so that they can be sharded or offloaded.")
+    return {"quantization_config": AutoQuantizationConfig.from_dict(config.quantization_config | {"dequantize": True})}
 
 
 def load_teacher(
@@ -132,6 +156,7 @@ def load_teacher(
     device = accelerator.device
     if isinstance(teacher, str):
         load = partial(load_every_weight, _auto_class(info.config, info.image_inputs is not None))
+        kwargs = kwargs | _widening(info.config) if shard or offload else kwargs
         with outside_student_sharding():
             if shard:
                 vocab = info.config.get_text_config(decoder=True).vocab_size
