@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile -c constraints.txt
-EXTRAS := deepspeed,embedding,export,quantization,sweep,tensorboard,translation,dev
+EXTRAS := deepspeed,docs,embedding,export,quantization,sweep,tensorboard,translation,dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 ifneq ($(wildcard .llama.cpp),)
@@ -11,7 +11,7 @@ endif
 # pip would compile every file of every package. Python compiles the few that are imported, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup llama-cpp demo test test-fast test-all test-gpu bench-gpu study test-oldest lint resolve
+.PHONY: setup llama-cpp demo test test-fast test-all test-gpu bench-gpu study test-oldest lint resolve docs
 
 setup: .venv/.extras
 
@@ -73,6 +73,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A link that leads nowhere, or a page that the menu lacks, is an error.
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 # Resolves what other machines would install, from the package index alone. vLLM pins its own torch and transformers.
 RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --no-config --python-version 3.11

@@ -1,4 +1,4 @@
-"""Prints the computed memory table of docs/distributed.md: the shapes of Qwen2.5-72B and -7B, with LoRA."""
+"""Prints the computed memory table of docs/background/speed.md: the shapes of Qwen2.5-72B and -7B, with LoRA."""
 
 import shapes
 import torch

@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from benchmarks/results/."""
+"""Draws the plots in docs/images/ from benchmarks/results/."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from harness import RESULTS
 
-DOCS, OURS, OTHERS = Path(__file__).parents[1] / "docs", "#2563c9", "#9aa1ad"
+DOCS, OURS, OTHERS = Path(__file__).parents[1] / "docs/images", "#2563c9", "#9aa1ad"
 
 
 def results(name: str) -> dict:

@@ -139,7 +139,7 @@ def trained(run: argparse.Namespace, task: Task, settings: dict[str, Any], curve
         options["teacher_system_prompt"] = task.system_prompt
     if options.pop("served", False):
         if run.server_url is None:
-            raise SystemExit(f"Serve {TEACHER} in {DTYPE} as docs/teachers.md shows, and give --server_url.")
+            raise SystemExit(f"Serve {TEACHER} in {DTYPE} as docs/guides/teachers.md shows, and give --server_url.")
         options |= {"teacher_model_server_url": run.server_url, "max_length": 256}
     teacher: str | None = TEACHER
     if "teacher_model_kind" in options:

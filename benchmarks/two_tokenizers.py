@@ -28,7 +28,7 @@ ANSWERS = Path("runs/two_tokenizers/answers.json")
 MIXED = {"lmbda": 0.5, "beta": 0.0}
 GOLD = {"use_uld_loss": True, "uld_use_hybrid_loss": True, "teacher_tokenizer_name_or_path": TEACHER}
 GOLD |= {"uld_token_merge_strategy": "bayesian", "uld_crossentropy_weight": 1.0}  # The best of three on validation.
-# 4 and 5 are the last two steps of the loss in docs/tokenizers.md: a cell for a chunk's own text, and ruled-out cells.
+# 4 and 5 stand for the last two steps of the loss: a cell for a chunk's own text, and ruled-out cells.
 METHODS: dict[str, dict[str, Any]] = {
     "aligned": MIXED,
     "aligned-without-4-5": MIXED | {"splits": False, "rules_out": False},

@@ -130,6 +130,7 @@ FILLER = Row([0, 0], [IGNORE, IGNORE], [0], "filler")
 
 
 def count_targets(rows: Sequence[Row]) -> int:
+    """The number of tokens in these rows that get a loss."""
     return sum(len(row.supervised) for row in rows)
 
 

@@ -1,4 +1,4 @@
-# From a teacher to a pruned, distilled, 4-bit file for llama.cpp. It needs llama.cpp: see docs/export.md.
+# From a teacher to a pruned, distilled, 4-bit file for llama.cpp. It needs llama.cpp: see docs/guides/export.md.
 model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
 teacher_model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
 teacher_model_init_kwargs: {dtype: float32}

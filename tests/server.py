@@ -1,4 +1,10 @@
-"""A loopback server that speaks vLLM's and SGLang's protocols from a tiny real model, and fails on demand."""
+"""A loopback server that speaks vLLM's and SGLang's protocols from a tiny real model, and fails on demand.
+
+To put a real vLLM behind those faults, save the tiny models with `tests.tiny.save_zoo`, and serve their `wide_teacher`
+in fp32 twice: for pooling, and for generation with `--max-logprobs 384`. Give the two addresses as
+`GKD_PLUS_TEST_POOLING_URL` and `GKD_PLUS_TEST_VLLM_URL`, and run `tests/teachers/test_served.py` and
+`tests/cli/test_generate.py`.
+"""
 
 import json
 import math
@@ -14,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from gkd_plus.core._compat import outside_student_sharding
 
 SCORING = ("/pooling", "/v1/completions", "/generate", "/v1/chat/completions")
-# With these set, the tests use a real vLLM in place of the tiny model. See docs/architecture.md.
+# With these set, the tests use a real vLLM in place of the tiny model.
 REAL = {"pooling": os.environ.get("GKD_PLUS_TEST_POOLING_URL"), "vllm": os.environ.get("GKD_PLUS_TEST_VLLM_URL")}
 
 

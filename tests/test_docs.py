@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from datasets import Dataset
 
 from gkd_plus import AlignmentCollator
@@ -17,7 +16,8 @@ from tests import tiny
 from tests.ranks.launch import ROOT
 from tests.shipping.conftest import has_llama_cpp, save_with_sentencepiece
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL, GENERATED = ROOT / "docs/start/tutorial.md", ("options.md", "combinations.md", "commands.md", "api.md")
 MODELS = {
     "Qwen/Qwen2.5-0.5B-Instruct": "student",
     "Qwen/Qwen2.5-1.5B-Instruct": "teacher",
@@ -36,7 +36,8 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda p: p.name)
+    pages = [page for page in PAGES if blocks(page, language) and page != TUTORIAL]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 @pytest.fixture
@@ -63,11 +64,7 @@ def workplace(zoo, tmp_path, monkeypatch):
 @pages_with("python")
 def test_python_snippets_run(page, workplace):
     for block in blocks(page, "python"):
-        shorter = rf"\1, max_steps=1, use_cpu={not torch.cuda.is_available()}"
-        block = re.sub(
-            r'((?:GKD|Distillation|SFT|Embedding)Config\("[^"]*")', shorter, block.replace(", max_steps=100", "")
-        )
-        exec(block, {})
+        exec(re.sub(r'(Config\("[^"]*")', r"\1, max_steps=1", block.replace(", max_steps=100", "")), {})
         saved = re.search(r'Config\("([^"]*)".*save_model\(\)', block, re.S)
         assert saved is None or any(Path(saved[1]).glob("*.safetensors"))
 
@@ -84,34 +81,44 @@ def own_command(line):
 
 @pages_with("sh")
 def test_commands_run(page, workplace):
-    if page.name == "export.md":  # It needs wider models, and a tokenizer that llama.cpp knows.
-        for size in ("135M", "360M"):
-            shutil.rmtree(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
-            save_with_sentencepiece(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+    if page.name == "export.md":
+        use_models_that_can_be_exported()
+    run_commands("".join(blocks(page, "sh")))
+
+
+def test_the_tutorial_runs_in_its_own_order(workplace, capsys):
+    use_models_that_can_be_exported()
+    for language, block in re.findall(r"^```(sh|python)\n(.*?)^```$", TUTORIAL.read_text(), re.M | re.S):
+        run_commands(block) if language == "sh" else exec(block.replace(", 400)", ", 60)"), {})
+    assert Path("runs/recipe/report.html").exists() and Path("sums-int8/model.safetensors").exists()
+
+
+def use_models_that_can_be_exported():
+    """They are wider, and have a tokenizer that llama.cpp knows."""
+    for size in ("135M", "360M"):
+        shutil.rmtree(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+        save_with_sentencepiece(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+
+
+def run_commands(text):
+    for line in text.replace("\\\n", "").splitlines():
         if line.startswith("python "):
             assert (ROOT / line.split()[1]).is_file()
         elif line.startswith("make "):
             assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
         elif "--format gguf" in line.partition("#")[0] and not has_llama_cpp():
             continue
-        elif (words := own_command(line.replace("90M", "120K"))) and words != [
-            "check"
-        ]:  # `tests/cli/test_check.py` runs that.
-            shorter = (
-                [] if words[0] in ("shrink", "export", "report", "init", "copy", "generate") else ["--max_steps=1"]
-            )
+        elif (words := own_command(line.replace("90M", "120K"))) and words != ["check"]:  # That has a test of its own.
+            trains = words[0] not in ("shrink", "export", "report", "init", "copy", "generate")
+            samples = trains and words[0] not in ("embedding", "classifier", "sft") and "long_rows" not in line
             length = "max_completion_length" if words[0] == "distillation" else "max_new_tokens"
-            run(
-                words
-                + shorter
-                + [f"--{length}=4"] * bool(shorter and words[0] not in ("embedding", "classifier", "sft"))
-            )
+            whole_rows = ["--sequence_parallel_size=1"] * ("long_rows" in line)  # `tests/ranks` has the ranks for it.
+            run(words + ["--max_steps=1"] * trains + [f"--{length}=4"] * samples + whole_rows)
 
 
 @pages_with("yaml")
 def test_yaml_snippets_pass_inspection(page, workplace, capsys):
-    Path("own.py").write_text("\n".join(blocks(ROOT / "docs/extending.md", "python")))
+    Path("own.py").write_text("\n".join(blocks(ROOT / "docs/guides/extending.md", "python")[:-1]))
     for block in blocks(page, "yaml"):
         if "id: math" in block:
             rows = [
@@ -132,19 +139,24 @@ def test_data_formats_read_as_described():
     collator = AlignmentCollator(tiny.tokenizer())
     same, *answered, unanswered = (
         collator([json.loads(line) for line in block.splitlines()])["labels"]
-        for block in blocks(ROOT / "docs/data.md", "jsonl")
+        for block in blocks(ROOT / "docs/guides/data.md", "jsonl")
     )
     assert (same == same[0]).all() and (unanswered == -100).all()
     assert all((labels != -100).any(1).all() for labels in (same, *answered))
 
 
-def test_the_options_page_is_current():
-    writer = runpy.run_path(str(ROOT / "docs/write_options.py"))
+def test_the_reference_pages_are_current():
+    writer = runpy.run_path(str(ROOT / "docs/write_reference.py"))
     for path, text in writer["files"]().items():
-        assert path.read_text() == text, "Run python docs/write_options.py"
+        assert path.read_text() == text, "Run python docs/write_reference.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_stays_short():
+    written = [page.read_text().partition("<!-- The sweep")[0] for page in PAGES if page.name not in GENERATED]
+    assert sum(len(text.split()) for text in written) < 24_000
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page

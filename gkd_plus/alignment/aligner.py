@@ -19,7 +19,7 @@ _REMEMBERED_PAIRS = 20_000  # Of last tokens.
 class Aligner:
     """The second of its `maps`, if there is one, is for the start of a turn, where one model writes a space."""
 
-    splits, rules_out = True, True  # Steps 4 and 5 in docs/tokenizers.md. A benchmark measures what each adds.
+    splits, rules_out = True, True  # Steps 3 and 4 in docs/background/methods.md. A benchmark turns them off.
 
     def __init__(self, student: Voice, teacher: Voice) -> None:
         self.to_teacher, self.to_student = Translator(student, teacher), Translator(teacher, student)

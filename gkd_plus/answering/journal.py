@@ -1,4 +1,4 @@
-"""Every answer that has been paid for, appended as it arrives. `docs/generate.md` describes the format."""
+"""Every answer that has been paid for, appended as it arrives. `docs/reference/formats.md` has the format."""
 
 import json
 import threading

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.foreign_options import gold_hint
 
-# `docs/write_options.py` makes it from the configs' own declarations, which cannot be imported without torch.
+# `docs/write_reference.py` makes it from the configs' own declarations, which cannot be imported without torch.
 OPTIONS = Path(__file__).with_name("options.json")
 # What other trainers, and earlier versions of TRL's, call our options.
 _SPELLINGS = {

@@ -35,7 +35,7 @@ _ON_RECIPES = {
 _NOISY = {"DeepSpeed": "Setting accelerator to CPU", "bitsandbytes.backends.cpu.ops": "gemm_4bit_forward"}
 
 
-def _parser() -> argparse.ArgumentParser:
+def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gkd-plus", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gkd-plus {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(argv: list[str]) -> None:
-    parser = _parser()
+    parser = command_line()
     options, rest = parser.parse_known_args(argv)
     if rest and options.command not in (*_TRAINING, *_ON_RECIPES):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -12,5 +12,5 @@ def gold_hint(names: Iterable[str]) -> str:
         return ""
     return (
         f"`{found[0]}` is an option of TRL's GOLDTrainer. To distil across tokenizers, drop GOLD's options and give "
-        "GKDTrainer `align_tokenizers: true`. See docs/tokenizers.md."
+        "GKDTrainer `align_tokenizers: true`. See docs/guides/tokenizers.md."
     )

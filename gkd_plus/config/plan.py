@@ -118,7 +118,7 @@ class Plan:
         if self.has_teacher and need not in self.teacher.provides:
             raise ValueError(
                 f"{option} needs `{need}` from the teacher, and this one provides only "
-                f"{sorted(self.teacher.provides)}. Drop it, or see in docs/teachers.md which teachers provide that."
+                f"{sorted(self.teacher.provides)}. Drop it, or see docs/guides/teachers.md for teachers that do."
             )
 
     @property

@@ -4,6 +4,7 @@ import copy
 from dataclasses import MISSING, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import torch
 from transformers import TrainingArguments
 
 from ..core import data_rules
@@ -51,6 +52,8 @@ class SafeConfig(_Arguments):
         self.settle_lengths()
         if self.greater_is_better is None and lower_is_better(self.metric_for_best_model):  # type: ignore[has-type]
             self.greater_is_better = False
+        if self.bf16 is None and not self.use_cpu and not torch.accelerator.is_available():  # type: ignore[has-type]
+            self.bf16 = False  # TRL would turn it on, which transformers then refuses.
         super().__post_init__()
         self.check_options()
 
@@ -74,7 +77,7 @@ class SafeConfig(_Arguments):
         changed = [name for name, default in foreign.items() if getattr(args, name) != default]
         unused = f"{cls.__name__} does not have the options {changed or list(foreign)} of {type(args).__name__}"
         if strict and changed:
-            advice = f"Use gkd_plus's {cls.__name__}, whose options are listed in docs/options.md."
+            advice = f"Use gkd_plus's {cls.__name__}, whose options are listed in docs/reference/options.md."
             raise ValueError(f"{unused}. {advice} {gold_hint(changed)}".strip())
         if changed or (strict and foreign):
             note(f"{unused}, so they have no effect.")

@@ -22,7 +22,7 @@ def as_text(value: object, name: str) -> str:
         return "".join(part.get("text") or "" for part in value)
     if isinstance(value, list) and any(isinstance(part, dict) and "image" in str(part.get("type")) for part in value):
         raise RowError(
-            f"`{name}` holds an image, which this run cannot take. See docs/vision.md for the runs that can."
+            f"`{name}` holds an image, which this run cannot take. See docs/guides/vision.md for the runs that can."
         )
     if not isinstance(value, str | int | float):
         raise RowError(f"`{name}` must be text, but is {str(value)[:80]}.")

@@ -34,7 +34,7 @@ def find(program: str) -> str:
             f"`--format gguf` needs llama.cpp's {program}, which is neither in {HOME} nor on the PATH. Get all with:\n"
             "  git clone https://github.com/ggml-org/llama.cpp && cd llama.cpp\n"
             f'  cmake -B build && cmake --build build -j --target llama-quantize llama-server && export {HOME}="$PWD"\n'
-            "Do not install its Python requirements, which would replace torch. See docs/export.md for other ways."
+            "Do not install its Python requirements, which would replace torch. See docs/guides/export.md."
         )
     return found
 

@@ -62,7 +62,7 @@ def connect(
     except ServerError as error:
         raise ServerError(
             f"{error} It was asked for its top {log_probs.k}. Lower `loss_top_k`, or start vLLM with `--max-logprobs "
-            f"{log_probs.k}`. For an exact teacher, start it as docs/teachers.md shows."
+            f"{log_probs.k}`. For an exact teacher, start it as docs/guides/teachers.md shows."
         ) from None
     return Server(log_probs, context and context - (6 if is_sglang else 1))  # Each keeps so many tokens for itself.
 

@@ -139,7 +139,7 @@ class TopKTeacher(ServedTeacher):
             return [each.result() for each in asked]
 
 
-_SERVE_STATES = "Serve the teacher for its hidden states, as docs/teachers.md shows."
+_SERVE_STATES = "Serve the teacher for its hidden states, as docs/guides/teachers.md shows."
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ _ROLES = ("student", "teacher", "teachers")
 
 @dataclass
 class AdaptorConfig(HiddenOptions, TeacherNameOptions, DivergenceOptions, SafeConfig, TrainingArguments):
-    """`TrainingArguments`, plus the options in `docs/options.md`."""
+    """`TrainingArguments`, plus the options in `docs/reference/options.md`."""
 
     remove_unused_columns: bool = option(False, "Off by default, because an adaptor may read any column.")
     task_weight: float = option(1.0, "Weight of the sum of the adaptor's `losses`.", 0)

@@ -32,7 +32,7 @@ from .student import adapter_config, load_student, refuse_for_vllm
 
 @dataclass
 class DistillationConfig(GenerationOptions, TokenOptions, SafeConfig, trl.DistillationConfig):
-    """TRL's `DistillationConfig`, with the same defaults and meaning, plus the options in `docs/options.md`."""
+    """TRL's `DistillationConfig`, with the same defaults and meaning, plus those in `docs/reference/options.md`."""
 
     beta: float = option(1.0, "For `jsd`: the teacher's weight in the mixture. 0 is forward KL and 1 reverse KL.")
     temperature: float = option(1.0, "Of sampling and of the loss, which it does not scale. 0 samples greedily.")

@@ -46,7 +46,7 @@ _FOR_THE_WIDTH = 2048  # Sentences, from which the map between two widths is fou
 class EmbeddingConfig(
     EncoderOptions, TeacherNameOptions, DivergenceOptions, SafeConfig, SentenceTransformerTrainingArguments
 ):
-    """sentence-transformers' training arguments, plus the options in `docs/options.md`."""
+    """sentence-transformers' training arguments, plus the options in `docs/reference/options.md`."""
 
     ce_weight: float = option(1.0, "Weight of the contrastive cross-entropy.", 0)
     pooling: str | None = option(

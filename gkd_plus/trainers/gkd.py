@@ -29,7 +29,7 @@ from .student import adapter_config, load_student, refuse_for_vllm
 
 @dataclass
 class GKDConfig(VllmOptions, GenerationOptions, TokenOptions, SafeConfig, TrlGKDConfig):
-    """TRL's `GKDConfig`, with the same meaning and no default length, plus the options in `docs/options.md`."""
+    """TRL's `GKDConfig`, with the same meaning and no default length, plus those in `docs/reference/options.md`."""
 
     FIRST_LENGTHS = {"max_length": 1024}
 

@@ -36,7 +36,7 @@ _Ids = np.ndarray | Tensor | list["_Ids"] | None
 
 @dataclass
 class Seq2SeqGKDConfig(GenerationOptions, TokenOptions, SafeConfig, Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments`, plus the options in `docs/options.md`."""
+    """`Seq2SeqTrainingArguments`, plus the options in `docs/reference/options.md`."""
 
     FIRST_LENGTHS = {"max_prompt_length": 512, "max_target_length": 256}
 

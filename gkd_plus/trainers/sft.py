@@ -33,7 +33,7 @@ from .student import adapter_config, export_of, load_student, ready_student
 
 @dataclass
 class SFTConfig(TokenOptions, SafeConfig, trl.SFTConfig):
-    """TRL's `SFTConfig`, plus the options in `docs/options.md`. The weights apply only with a teacher."""
+    """TRL's `SFTConfig`, plus the options in `docs/reference/options.md`. The weights apply only with a teacher."""
 
     FIRST_LENGTHS = {"max_length": 1024}
 

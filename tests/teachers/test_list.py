@@ -160,12 +160,16 @@ def test_every_config_takes_the_list(zoo, tmp_path):
 def own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     broken = "class Wrong:\n    def __call__(self, log_q, log_p):\n        return log_q\n"
-    (tmp_path / "own.py").write_text("\n".join([*blocks(ROOT / "docs/extending.md", "python"), broken, HOLDERS]))
+    (tmp_path / "own.py").write_text(
+        "\n".join([*blocks(ROOT / "docs/guides/extending.md", "python")[:-1], broken, HOLDERS])
+    )
 
 
 def test_the_manuals_recipe_gives_the_plain_update(zoo, tmp_path, own):
     tiny.chats(3).to_json("rows.jsonl")
-    recipe = blocks(ROOT / "docs/extending.md", "yaml")[0].replace("Qwen/Qwen2.5-1.5B-Instruct", str(zoo / "tied"))
+    recipe = blocks(ROOT / "docs/guides/extending.md", "yaml")[0].replace(
+        "Qwen/Qwen2.5-1.5B-Instruct", str(zoo / "tied")
+    )
     (tmp_path / "recipe.yaml").write_text(recipe + "".join(f"{k}: {json.dumps(v)}\n" for k, v in tiny.SGD.items()))
     run(
         [

@@ -55,7 +55,7 @@ CANNOT = {
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
     path = tmp_path_factory.mktemp("own") / "own.py"
-    path.write_text(OWN + blocks(ROOT / "docs/architecture.md", "python")[0].partition("\nargs = ")[0])
+    path.write_text(OWN + blocks(ROOT / "docs/guides/extending.md", "python")[-1].partition("\nargs = ")[0])
     return path
 
 

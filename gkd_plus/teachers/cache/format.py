@@ -1,4 +1,4 @@
-"""The teacher cache on disk. `docs/cache.md` describes the format."""
+"""The teacher cache on disk. `docs/reference/formats.md` describes the format."""
 
 import json
 import os

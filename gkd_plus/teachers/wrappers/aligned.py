@@ -78,7 +78,7 @@ class Aligned(Prompted):
     TITLE = "Two tokenizers"
     REFUSALS = {
         "`align_tokenizers` needs the teacher's whole vocabulary, but this server gives only its top k. Serve the "
-        "teacher for its hidden states, as docs/teachers.md shows.": lambda spec, plan: not spec.source.is_whole,
+        "teacher for its hidden states, as docs/guides/teachers.md shows.": lambda spec, plan: not spec.source.is_whole,
     }
 
     @classmethod
