@@ -35,7 +35,8 @@ non-zero exit."""
 API = """# The Python API
 
 Each of these is imported from `gkd_plus`. Each trainer has a config of its name, whose fields are the
-[options](options.md). `LOGITS` and `COMPLETIONS` name what a [teacher](../guides/extending.md) provides."""
+[options](options.md). `LOGITS` and `COMPLETIONS` name what a [teacher](../guides/extending.md) provides.
+`get_peft_config` and `get_quantization_config` are TRL's."""
 CONFIGS = ("GKDConfig", "DistillationConfig", "SFTConfig", "Seq2SeqGKDConfig", "EmbeddingConfig", "AdaptorConfig")
 CONFIGS += ("ClassifierConfig",)
 # The options of transformers and TRL that most runs set. `--help` shows them before all of ours.
@@ -161,7 +162,8 @@ def _argument(action):
 def api_page():
     parts = [API]
     for name in sorted(gkd_plus.__all__, key=str.casefold):
-        if (name.endswith("Config") and name != "ModelConfig") or isinstance(thing := getattr(gkd_plus, name), str):
+        thing = getattr(gkd_plus, name)
+        if name in CONFIGS or isinstance(thing, str) or not thing.__module__.startswith("gkd_plus."):
             continue
         parts += [f"## {name}", *_described(name, thing)]
         if isinstance(thing, type) and not name.endswith(("Trainer", "Parser", "Callback", "Config", "Arguments")):
@@ -178,7 +180,13 @@ def _described(name, thing):
     is_called = not (getattr(thing, "_is_protocol", False) or name in ("ModelConfig", "ScriptArguments"))
     call = textwrap.fill(f"{name}({', '.join(arguments)})", 110, subsequent_indent="    ")
     assert thing.__doc__ and not thing.__doc__.startswith(f"{name}("), f"{name} needs a docstring."
-    return [f"```text\n{call}\n```"] * is_called + [inspect.cleandoc(thing.__doc__)]
+    return [f"```text\n{call}\n```"] * is_called + [_as_markdown(inspect.cleandoc(thing.__doc__))]
+
+
+def _as_markdown(docstring):
+    """The entries under `Args:` become a list."""
+    listed = re.sub(r"^    (\w[\w, ]*):", r"- `\1`:", docstring.replace("Args:\n", "").strip(), flags=re.M)
+    return re.sub(r"^ +", "  ", listed, flags=re.M)
 
 
 def files():

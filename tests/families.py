@@ -25,6 +25,7 @@ OPENING = "<!-- The sweep writes what follows. -->"
 # They open alike, and most are longer than the windows.
 IDS = [[5, 6, 7, *(9 + (row + 3) * i * i % 290 for i in range(count))] for row, count in enumerate((20, 2, 9, 14))]
 DATA = Dataset.from_list([{"input_ids": ids, "labels": [-100] * 4 + ids[4:]} for ids in IDS])
+_SETTINGS = {"is_decoder": True, "max_position_embeddings": 47}  # The rows together have more tokens than that.
 _RANDOM_IN_TRAINING = {"phimoe"}  # Its router draws its experts.
 WAYS = ("end to end", "end to end, but side by side in attention", "padded", "refused")
 
@@ -42,13 +43,15 @@ class Family:
 def save_pair(kind, folder):
     """False if the family cannot be built tiny, or cannot be loaded as it was saved."""
     try:
-        settings = {"is_decoder": True} if hasattr(AutoConfig.for_model(kind), "is_decoder") else {}
+        settings = {name: value for name, value in _SETTINGS.items() if hasattr(AutoConfig.for_model(kind), name)}
         for seed, role in enumerate(("student", "teacher")):
             model = architectures.build(f"AutoModelForCausalLM/{kind}", seed, **settings)
             model.generation_config = GenerationConfig(eos_token_id=2, pad_token_id=0)
             model.save_pretrained(folder / role)
             if model.config.model_type != kind:  # It is the text part of a larger model.
-                architectures.config(kind, architectures=[type(model).__name__]).save_pretrained(folder / role)
+                architectures.config(kind, **settings, architectures=[type(model).__name__]).save_pretrained(
+                    folder / role
+                )
             tiny.tokenizer().save_pretrained(folder / role)
         alone(AutoModelForCausalLM.from_pretrained(folder / "student"), IDS[0])
     except Exception:

@@ -47,9 +47,9 @@ def test_a_model_that_cannot_be_split_is_refused(role, kind, settings, cause, tm
     ],
 )
 def test_options_that_cannot_apply_are_refused(options, cause, tmp_path):
-    model = without_weights(tmp_path, "qwen3")
+    models = [without_weights(tmp_path, kind) for kind in ("qwen3", "qwen2")]
     with pytest.raises(ValueError, match=cause):
-        tiny.gkd(tmp_path, tmp_path / "run", model, model, **{"sequence_parallel_size": 2} | options)
+        tiny.gkd(tmp_path, tmp_path / "run", *models, **{"sequence_parallel_size": 2} | options)
 
 
 def test_accelerates_own_way_is_refused_when_the_launcher_asks_for_it(zoo, tmp_path, monkeypatch):

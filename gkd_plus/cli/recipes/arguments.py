@@ -15,6 +15,8 @@ __all__ = ["ModelConfig", "ScriptArguments", "get_kbit_device_map", "get_peft_co
 
 @dataclass
 class ModelConfig(trl.ModelConfig):
+    """TRL's options for the student, with `torch_dtype` and `trust_remote_code`."""
+
     torch_dtype: str | None = option(None, "The older name of `dtype`.")
     trust_remote_code: bool = option(False, "Allow models that bring their own code.")
 
@@ -26,6 +28,8 @@ class ModelConfig(trl.ModelConfig):
 
 @dataclass
 class ScriptArguments(trl.ScriptArguments):
+    """TRL's options for the data, and ours for held-out rows and their scores."""
+
     eval_dataset_name: str | None = option(None, "A separate file or data set to evaluate on.")
     max_train_samples: int | None = option(None, "Use only the first so many training rows.")
     max_eval_samples: int | None = option(None, "Use only the first so many evaluation rows.")
