@@ -176,9 +176,9 @@ def api_page():
 def _described(name, thing):
     """Its call, without the annotations, and its own docstring."""
     given = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
-    arguments = [str(each.replace(annotation=each.empty)) for each in given]
+    arguments = inspect.Signature([each.replace(annotation=each.empty) for each in given])
     is_called = not (getattr(thing, "_is_protocol", False) or name in ("ModelConfig", "ScriptArguments"))
-    call = textwrap.fill(f"{name}({', '.join(arguments)})", 110, subsequent_indent="    ")
+    call = textwrap.fill(f"{name}{arguments}", 110, subsequent_indent="    ")
     assert thing.__doc__ and not thing.__doc__.startswith(f"{name}("), f"{name} needs a docstring."
     return [f"```text\n{call}\n```"] * is_called + [_as_markdown(inspect.cleandoc(thing.__doc__))]
 

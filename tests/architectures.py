@@ -14,9 +14,11 @@ KINDS = {
 }
 EVERY = [f"{auto}/{kind}" for auto, kinds in KINDS.items() for kind in kinds]
 CAUSAL = list(KINDS["AutoModelForCausalLM"])
-# The depths, and all that changes a model only on long rows.
+# They change a model only on long rows.
+THRESHOLDS = "sliding_window attention_chunk_size attention_window_size window_size floor_scale index_topk".split()
+THRESHOLDS += ["index_block_size"]
 _SIZES = {
-    6: "sliding_window attention_chunk_size attention_window_size window_size floor_scale index_topk",
+    6: " ".join(THRESHOLDS),
     16: "index_n_heads",  # With few, many tokens tie for a place among the top ones.
     4: "num_hidden_layers num_layers n_layer n_layers",
     2: "depth encoder_layers decoder_layers num_decoder_layers",
@@ -51,6 +53,7 @@ _OWN = {
     "inkling2_loop_text": _INKLING,
     "big_bird": {"attention_type": "original_full"},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "minimax_m3_vl_text": {"layer_types": ["minimax_m3_sparse"] * 4, "index_n_heads": 2, "index_topk_blocks": 2},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_unified_text": _GEMMA4,

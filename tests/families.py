@@ -43,7 +43,9 @@ class Family:
 def save_pair(kind, folder):
     """False if the family cannot be built tiny, or cannot be loaded as it was saved."""
     try:
-        settings = {name: value for name, value in _SETTINGS.items() if hasattr(AutoConfig.for_model(kind), name)}
+        settings = {
+            name: value for name, value in _SETTINGS.items() if getattr(AutoConfig.for_model(kind), name, -1) != -1
+        }
         for seed, role in enumerate(("student", "teacher")):
             model = architectures.build(f"AutoModelForCausalLM/{kind}", seed, **settings)
             model.generation_config = GenerationConfig(eos_token_id=2, pad_token_id=0)

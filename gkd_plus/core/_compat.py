@@ -139,6 +139,12 @@ def attention_replaced(config: PreTrainedConfig, name: str) -> Iterator[None]:
         yield
 
 
+def set_text_attention(config: PreTrainedConfig, name: str) -> None:
+    """A vision tower keeps its own. `set_attn_implementation` would do nothing for a name that equals the last."""
+    for each in (config, config.get_text_config(decoder=True)):
+        each._attn_implementation_internal = name
+
+
 def can_change_attention(model: PreTrainedModel) -> bool:
     """Whether its layers look their attention up by name."""
     return model._can_set_attn_implementation()

@@ -39,8 +39,7 @@ def prompts_end_to_end(model: PreTrainedModel) -> EndToEnd | None:
     probed = end_to_end_of(model)
     if probed is None or cache_kinds(model.config) != {DynamicLayer} or "logits_to_keep" not in arguments_of(model):
         return None
-    probed.one_call  # noqa: B018  The ranks decide that together, and some may have no prompt.
-    return probed if probed.verdict == Verdict() else None
+    return probed if probed.decide() == Verdict() else None
 
 
 def cache_for_generate(model: PreTrainedModel) -> dict[str, EncoderDecoderCache]:

@@ -16,7 +16,7 @@ from ..core.device_memory import fits_between_steps
 from ..core.distributed import any_rank, gathered, is_sharded, note
 from ..models.fast.end_to_end import obstacle_to_rows
 from ..models.fast.first_use import passed_on_all_ranks
-from ..models.fast.row_attention import base_attention
+from ..models.fast.row_attention import AttentionName, base_attention
 from ..models.layers import cache_kinds
 from ..models.tying import without_peft
 from .decoding import CausalDecoding
@@ -31,7 +31,7 @@ LEAST_ROOM = 256
 _MOST_BATCHES = 64  # A schedule for the temperature, say, would otherwise pile up graphs.
 
 # SDPA with a mask that is added to the scores. A mask of booleans would be converted to that in every layer.
-_DECODING = "gkd_plus_decoding"
+_DECODING = AttentionName("gkd_plus_decoding")
 AttentionInterface.register(_DECODING, AttentionInterface()["sdpa"])
 AttentionMaskInterface.register(_DECODING, AttentionMaskInterface()["eager"])
 

@@ -20,11 +20,11 @@ def fault_in(loop: Loop, model: PreTrainedModel, device: torch.device) -> str | 
     try:
         read = CausalDecoding(model, PROMPTS, device, share_prefix=False)
         tokens, found = loop(read, torch.tensor([5, 6, 7], device=device))
+        whole = [prompt + new for prompt, new in zip(PROMPTS, tokens.tolist(), strict=True)]
+        logits = model(input_ids=pad(whole, 0).to(device), use_cache=False).logits
     except Exception as error:
-        model(input_ids=pad(PROMPTS, 0).to(device), use_cache=False)  # A whole pass puts a sharded model in order.
+        model(input_ids=pad(PROMPTS[:1], 0).to(device), use_cache=False)  # A whole pass puts a sharded model in order.
         return described(error)
-    whole = [prompt + new for prompt, new in zip(PROMPTS, tokens.tolist(), strict=True)]
-    logits = model(input_ids=pad(whole, 0).to(device), use_cache=False).logits
     expected = torch.stack([own[len(old) : len(row)] for own, old, row in zip(logits, PROMPTS, whole, strict=True)])
     return mismatch("logits", found, expected, limit_for(model, expected))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.distributed import gathered, note
 from ..losses.functional import IGNORE
-from ..models.fast.first_use import described, mismatch
+from ..models.fast.first_use import described, limit_for, mismatch
 from ..models.replica import inference
 from ..types import Layout, Packed, Row
 
@@ -38,7 +38,8 @@ class CheckedLayout:
 def difference(model: nn.Module, fast: Layout, plain: Layout) -> str | None:
     """All ranks must call this."""
     try:
-        fault = mismatch("logits", _logits(model, fast), _logits(model, plain))
+        found, expected = _logits(model, fast), _logits(model, plain)
+        fault = mismatch("logits", found, expected, limit_for(model, expected))
     except Exception as error:
         fault = described(error)
     return next(iter(gathered([fault] if fault else [])), None)

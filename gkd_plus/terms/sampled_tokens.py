@@ -138,7 +138,8 @@ class SampledTokensSpec(TermSpec):
         options = plan.options
         high = options.epsilon if options.epsilon_high is None else options.epsilon_high
         term = SampledTokensTerm(plan.compatibility.vocab, most_weight=options.distillation_is_clip)
-        term.clip, term.remembers = (1 - options.epsilon, 1 + high), options.num_iterations > 1
+        term.clip = 1 - options.epsilon, 1 + high
+        term.remembers = options.num_iterations > 1 and plan.args.sequence_parallel_size == 1  # It needs whole rows.
         return term
 
 

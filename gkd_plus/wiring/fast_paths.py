@@ -31,10 +31,10 @@ class Paths:
 
     def lines(self) -> list[str]:
         rows = "end to end, but side by side in attention" if self.rows.pads_attention else "end to end"
-        return [
-            f"Rows: padded ({self.rows.obstacle})" if self.rows.obstacle else f"Rows: {rows}",
-            f"Fixed-shape decoding: {f'no ({why})' if (why := self.obstacle_to_fixed_shapes) else 'yes'}",
-        ]
+        why = self.obstacle_to_fixed_shapes
+        decoding = f"no ({why})" if why else "yes, on CUDA with whole weights"
+        rows = f"padded ({self.rows.obstacle})" if self.rows.obstacle else rows
+        return [f"Rows: {rows}", f"Fixed-shape decoding: {decoding}"]
 
 
 def paths_of(model: PreTrainedModel) -> Paths:

@@ -114,7 +114,7 @@ def test_the_probe_finds_a_leak_that_16_bits_would_blur():
     model = tiny.model().bfloat16()
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + 1e-4 * out.cumsum(1))
     assert causal_layout(model, "student", True, PaddedLayout(CPU)).probe() == "one row's tokens reach the next"
-    assert model.config._attn_implementation == "sdpa"
+    assert str(model.config._attn_implementation) == "sdpa"
 
 
 @settings(derandomize=True, deadline=None)

@@ -1,5 +1,6 @@
 """A parsed recipe, and the data and trainer that it describes."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -185,8 +186,8 @@ def parser_of(job: str) -> TrlParser:
     groups = (ScriptArguments, config, ModelConfig, DatasetMixtureConfig, *([SampleArguments] if job == "sft" else []))
     parser = TrlParser(groups, prog=f"gkd-plus {job}")
     parser.set_defaults(lora_task_type=JOBS[job][1])
-    if not torch.accelerator.is_available():  # Otherwise TRL's default of bf16 is an error.
-        parser.set_defaults(use_cpu=True, bf16=False)
+    if not torch.accelerator.is_available():  # Many CPUs are slow in bf16, but a launcher's config may ask for it.
+        parser.set_defaults(use_cpu=True, bf16=os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16")
     return parser
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...core._compat import can_change_attention
+from ...core._compat import can_change_attention, set_text_attention
 from ...core.distributed import any_rank, gathered
 from ...data.batching.padding import pad
 from ..layers import first_position, is_hybrid, keeps_keys
@@ -19,7 +19,7 @@ from ..replica import inference
 from ..tying import without_peft
 from .first_use import described, limit_for, mismatch, passed_on_all_ranks
 from .mixers import lay_side_by_side
-from .row_attention import NAMES, RowByRow, base_attention, mark_mask_again, set_text_attention, use_row_attention
+from .row_attention import NAMES, RowByRow, base_attention, mark_mask_again
 from .varlen import LEAST_SHARED, AllRowsAtOnce, Trial, has_kernel
 
 _ATTRIBUTE = "gkd_plus_end_to_end"
@@ -58,16 +58,14 @@ class EndToEnd:
             return Verdict(obstacle)
         core, base = without_peft(self.model), base_attention(self.model.config)
         expected, hybrid = self._padded_logits(), is_hybrid(self.model.config)
-        if can_change_attention(core):
-            use_row_attention(core)
+        set_text_attention(core.config, NAMES[base])  # For good, since checkpointing runs the layers again later.
         self.model.register_forward_pre_hook(mark_mask_again, with_kwargs=True)
         for pads_attention in (False, True):
             if hybrid or pads_attention:
                 lay_side_by_side(core, attention_too=pads_attention)
             if not (faults := self.of_all_ranks(self._faults(expected))):
                 return Verdict(pads_attention=pads_attention)
-        if can_change_attention(core):
-            set_text_attention(core, base)
+        set_text_attention(core.config, base)
         return Verdict(faults[0])
 
     @cached_property
@@ -80,6 +78,10 @@ class EndToEnd:
         fast, expected = self._logits(trial), self._logits(plain)
         fault, otherwise = trial.fault or mismatch("logits", fast, expected), f"the {self.role} attends row by row"
         return passed_on_all_ranks(fault, otherwise) and not any_rank(not trial.used_kernel)
+
+    def decide(self) -> Verdict:
+        """Makes every probe now, while all ranks are at one place. Later, a rank may have no rows."""
+        return Verdict() if self.one_call else self.verdict
 
     def obstacle(self) -> str | None:
         return self.verdict.obstacle

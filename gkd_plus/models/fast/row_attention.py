@@ -15,20 +15,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from ...core._compat import attention_name, viewed_tensor
 from ...types import to_device
 
 
-class _Name(str):
-    """Unpickling a model that holds it imports this module, which registers the function."""
+class AttentionName(str):
+    """It finds our function in transformers' tables, by its hash, and yet equals the name of the one that it wraps.
+
+    Some models compare the name to learn what kind of mask to make: MiniMax-M3 would otherwise attend densely.
+    Unpickling a model that holds it imports this module, which registers the functions.
+    """
+
+    __hash__ = str.__hash__
+
+    @property
+    def base(self) -> str:
+        return "eager" if "eager" in self else "sdpa"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in (str(self), self.base)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
-NAMES = {"sdpa": _Name("gkd_plus_rows"), "eager": _Name("gkd_plus_eager_rows")}  # By the attention that each wraps.
+NAMES = {name.base: name for name in map(AttentionName, ("gkd_plus_rows", "gkd_plus_eager_rows"))}
 ROWS = "flat_rows"  # The keyword under which a model's layers get the rows.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _QUERIES_AT_ONCE = 1024  # Where a row needs a mask, this keeps it from growing with the square of the row's length.
+_BY_PLACE = ("attention_chunk_size", "attn_temperature_tuning")  # Llama 4's. They begin far beyond any probe.
 _sdpa = AttentionInterface()["sdpa"]
 
 
@@ -119,18 +136,7 @@ def _own_attention(base: str, module: nn.Module) -> Callable[..., tuple[Tensor, 
 def base_attention(config: PreTrainedConfig) -> str:
     """The name of the model's own attention, whether or not ours has taken its place."""
     name = attention_name(config.get_text_config(decoder=True))
-    return next((base for base, ours in NAMES.items() if ours == name), name)
-
-
-def set_text_attention(model: PreTrainedModel, name: str) -> None:
-    """For good, since activation checkpointing runs the layers again later. A vision tower keeps its own."""
-    text = model.config.get_text_config(decoder=True)
-    parts = [part for part in model.config.sub_configs if getattr(model.config, part) is text]
-    model.set_attn_implementation(dict.fromkeys(["", *parts], name))
-
-
-def use_row_attention(model: PreTrainedModel) -> None:
-    set_text_attention(model, NAMES[base_attention(model.config)])
+    return name.base if isinstance(name, AttentionName) else name
 
 
 def for_changing_lengths(device: torch.device) -> AbstractContextManager[object]:
@@ -152,8 +158,6 @@ def rows_behind(mask: object) -> RowByRow | None:
 def _mask(base: str, attention_mask: Tensor | None = None, **asked: Any) -> Tensor | RowMask | None:
     if (rows := rows_behind(attention_mask)) is not None:
         return RowMask(rows, base, **asked)
-    if getattr(asked.get("config"), "num_kv_shared_layers", 0):  # Gemma 4 does without a mask only under SDPA's name.
-        asked["allow_is_causal_skip"] = False
     return AttentionMaskInterface()[base](attention_mask=attention_mask, **asked)
 
 
@@ -176,8 +180,9 @@ def _attend(
     options.pop("position_ids", None)  # Only flash attention reads them.
     if by_token := [name for name, each in options.items() if isinstance(each, Tensor) and each.dim() > 1]:
         raise NotImplementedError(f"its attention also takes `{by_token[0]}`")
-    if more or getattr(attention_mask.asked["config"], "attention_chunk_size", None):  # Longer than any probe.
-        raise NotImplementedError("its attention works in chunks, or takes further arguments")
+    config = attention_mask.asked["config"]
+    if more or any(getattr(config, name, None) for name in _BY_PLACE):
+        raise NotImplementedError("its attention depends on a token's place in the whole sequence")
     return attention_mask.rows.attend(module, [query, key, value], attention_mask, **options), None
 
 
