@@ -21,7 +21,7 @@ from ..losses.divergences import FORMULAS
 from ..losses.functional import fused_divergence_loss
 from ..losses.kernel_choice import KernelMismatchWarning
 from ..models.fast import varlen
-from ..models.fast.end_to_end import EndToEnd
+from ..models.fast.end_to_end import EndToEnd, Verdict
 from ..models.replica import OwnWeights, replica
 from ..types import Layout, Row
 from . import reference
@@ -57,7 +57,7 @@ def row_by_row(bench: Bench, dtype: torch.dtype) -> float:
     model = bench.load("student", dtype=dtype)
     probed = EndToEnd(model, "student", bench.device)
     probed.one_call = False
-    return math.inf if probed.obstacle() else _end_to_end(bench, model, SharedPrefixLayout(probed), rows(5))
+    return math.inf if probed.verdict != Verdict() else _end_to_end(bench, model, SharedPrefixLayout(probed), rows(5))
 
 
 def in_one_call(bench: Bench, dtype: torch.dtype) -> float:
@@ -110,7 +110,7 @@ def greedy_sampler(bench: Bench, fixed_shapes: bool, dtype: torch.dtype = torch.
             gaps += (logits.amax(-1) - logits[range(len(new)), new]).tolist()
         for name, weight in model.named_parameters():
             weight.mul_(-1 if "lora_B" in name else 1)
-    return worst(gaps) if decoder.is_on == fixed_shapes else math.inf
+    return worst(gaps) if _has_held(decoder, model, fixed_shapes) else math.inf
 
 
 @torch.no_grad()
@@ -126,7 +126,11 @@ def random_sampler(bench: Bench, fixed_shapes: bool) -> float:
     drawn = sample(replica(model), [prompt] * draws, Sampling(config, bench.device, 250, vocab), 0, decoder=decoder)
     shares = torch.tensor(drawn)[:, 1].bincount(minlength=vocab) / draws
     expected = reference.next_token(reference.logits(model, [*prompt, 7])[-1, :vocab], [*prompt, 7], **settings)
-    return (shares - expected).abs().max().item() if decoder.is_on == fixed_shapes else math.inf
+    return (shares - expected).abs().max().item() if _has_held(decoder, model, fixed_shapes) else math.inf
+
+
+def _has_held(decoder: FixedShapeDecoder, model: PreTrainedModel, fixed_shapes: bool) -> bool:
+    return decoder.is_on == fixed_shapes and not decoder.fails_with_padding(model)
 
 
 def worst(errors: list[float]) -> float:

@@ -71,7 +71,7 @@ def keep_stale_weights(monkeypatch):
 
 
 def fail_to_decode(monkeypatch):
-    monkeypatch.setattr(FixedBatch, "attend", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(FixedBatch, "step", lambda *args, **kwargs: 1 / 0)
 
 
 def fail_to_load(monkeypatch):

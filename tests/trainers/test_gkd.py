@@ -56,7 +56,7 @@ def test_update_matches_the_reference_for_any_accumulation(zoo, tmp_path, studen
         for model in (trainer.model, trainer.teacher_model):
             model.get_input_embeddings().register_forward_hook(lambda _, ids, out, seen=heights: seen.append(len(out)))
         trainer.train()
-        flat = student == "student" if padding_free is None else padding_free
+        flat = padding_free is not False
         assert size != 8 or (8 in heights, heights[-1]) == (not flat, 1 if flat else 8)
         assert logged(trainer, "loss") == [pytest.approx(loss.item(), rel=1e-5)]
         assert_close(weights(trainer.model), {name: p - 0.5 * p.grad for name, p in plain.named_parameters()})
@@ -289,9 +289,9 @@ def test_a_cross_entropy_that_no_row_gets_is_named(zoo, tmp_path, caplog):
     assert "`ce_weight` has no effect" in caplog.text
 
 
-def test_an_fp8_teacher_is_not_sharded(zoo, tmp_path):
-    teacher = tiny.config(quantization_config={"quant_method": "fp8"})
+def test_an_awq_teacher_is_not_sharded(zoo, tmp_path):
+    teacher = tiny.config(quantization_config={"quant_method": "awq"})
     for part in (teacher, tiny.tokenizer()):
-        part.save_pretrained(tmp_path / "fp8")
+        part.save_pretrained(tmp_path / "awq")
     with pytest.raises(ValueError, match="quantized teacher can be sharded or offloaded only"):
-        tiny.gkd(zoo, tmp_path / "out", teacher=str(tmp_path / "fp8"), teacher_sharding="shard")
+        tiny.gkd(zoo, tmp_path / "out", teacher=str(tmp_path / "awq"), teacher_sharding="shard")

@@ -17,6 +17,7 @@ from gkd_plus.layouts.padded import PaddedLayout
 from gkd_plus.losses.single_pass import GPU_BLOCK_BYTES
 from gkd_plus.micro_batches.by_tokens import FILE, ByTokens, TokenLimits
 from gkd_plus.micro_batches.footprint import footprint
+from gkd_plus.models.fast.end_to_end import end_to_end_of
 from gkd_plus.models.replica import inference
 from gkd_plus.types import Row
 from tests import tiny
@@ -99,6 +100,7 @@ def test_batches_that_a_collator_packed_are_left_with_a_word(zoo, tmp_path, capl
 def test_the_teacher_scores_a_step_in_as_few_calls_as_fit(zoo, tmp_path, at_once, calls):
     options = {"micro_batch_tokens": 1, "teacher_tokens_at_once": at_once, "per_device_train_batch_size": 8}
     trainer, sizes = tiny.gkd(zoo, tmp_path, **options), []
+    end_to_end_of(trainer.teacher_model).decide()  # The probes are no part of a step.
     trainer.teacher_model.model.norm.register_forward_hook(lambda _, args, out: sizes.append(out.shape[1]))
     trainer.train()
     assert len(real := [size for size in sizes if size > 4]) == calls and (not at_once or max(real) <= at_once)

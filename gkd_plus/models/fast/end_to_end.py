@@ -23,7 +23,7 @@ from .row_attention import NAMES, RowByRow, base_attention, mark_mask_again
 from .varlen import LEAST_SHARED, AllRowsAtOnce, Trial, has_kernel
 
 _ATTRIBUTE = "gkd_plus_end_to_end"
-_PROBE = [[5, 6, *own] for own in ([7, 8, 9, 10], [11, 12, 13], [14], [4, 3, 15, 8, 7, 10, 12], [16, 9])]
+_PROBE = [[5, 6, *own] for own in ([7, 8, 9, 10], [11, 12, 13], [14], [4, 3, 15, 8, 7, 10], [16, 9])]
 _SECOND = slice(6, 9)  # Where the second row's own tokens lie.
 
 
