@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
 from datasets import Dataset
 from transformers import PrinterCallback
 
@@ -69,7 +69,7 @@ def lone_sharded_teacher(bench: Bench, offload: bool) -> float:
     if bench.device.type not in ("cpu", "cuda"):
         raise Skipped(f"FSDP does not run on {bench.device.type}")
     name, ids = bench.path("teacher"), rows(1)[0]["input_ids"]
-    accelerator = Accelerator(cpu=bench.device.type == "cpu")
+    accelerator = SimpleNamespace(device=bench.device)  # A real one would read a launcher's settings for `Trainer`.
     with _group_of_one(bench.device):
         teacher = load_teacher(name, describe(name, {}), {}, True, offload, accelerator)
         logits = teacher(torch.tensor([ids], device=bench.device), use_cache=False).logits[0]

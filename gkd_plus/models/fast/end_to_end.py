@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...core._compat import can_change_attention, set_text_attention
-from ...core.distributed import any_rank, gathered
+from ...core.distributed import any_rank, gathered, has_zero3_weights
 from ...data.batching.padding import pad
 from ..layers import first_position, is_hybrid, keeps_keys
 from ..replica import inference
@@ -24,7 +24,7 @@ from .varlen import LEAST_SHARED, AllRowsAtOnce, Trial, has_kernel
 
 _ATTRIBUTE = "gkd_plus_end_to_end"
 _PROBE = [[5, 6, *own] for own in ([7, 8, 9, 10], [11, 12, 13], [14], [4, 3, 15, 8, 7, 10], [16, 9])]
-_SECOND = slice(6, 9)  # Where the second row's own tokens lie.
+_SECOND = slice(6, 9)  # Where the second row's own tokens lie. It is not the shortest, which lends the opening.
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,11 @@ class EndToEnd:
         fast, expected = self._logits(trial), self._logits(plain)
         fault, otherwise = trial.fault or mismatch("logits", fast, expected), f"the {self.role} attends row by row"
         return passed_on_all_ranks(fault, otherwise) and not any_rank(not trial.used_kernel)
+
+    @property
+    def pads_to_the_longest(self) -> bool:
+        """Whether some layers get all rows in one batch, and so take the memory of padded rows."""
+        return (self.verdict.pads_attention or is_hybrid(self.model.config)) and has_zero3_weights(self.model)
 
     def decide(self) -> Verdict:
         """Makes every probe now, while all ranks are at one place. Later, a rank may have no rows."""

@@ -174,7 +174,8 @@ def load_teacher(
     if shard:
         return shard_model(teacher, offload, device)
     if offload:
-        return cpu_offload(teacher.cpu(), device)
+        # A launcher's CPU has an index, to which accelerate would copy the weights as plain tensors.
+        return cpu_offload(teacher.cpu(), torch.device("cpu") if device.type == "cpu" else device)
     placed = getattr(teacher, "is_quantized", False) or len(set(getattr(teacher, "hf_device_map", {}).values())) > 1
     return teacher if placed else teacher.to(device)
 
