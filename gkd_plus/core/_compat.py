@@ -31,6 +31,7 @@ from transformers import (
     PreTrainedModel,
     Trainer,
     TrainingArguments,
+    cache_utils,
     modeling_utils,
 )
 from transformers.integrations import deepspeed
@@ -161,6 +162,11 @@ def has_sdpa(model: PreTrainedModel) -> bool:
 # torch 2.11 has no such flag, and needs none.
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 varlen_attention: Callable[..., Any] = partial(varlen_attn, **_GROUPED_HEADS)
+
+
+# The caches of sparse attention. transformers 5.25 has others, with which it decodes without fixed shapes.
+DynamicSparseLayer: Any = getattr(cache_utils, "DynamicCompressedLayer", None)
+StaticSparseLayer: Any = getattr(cache_utils, "StaticCompressedLayer", cache_utils.StaticLayer)
 
 
 def forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:

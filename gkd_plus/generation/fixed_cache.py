@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache
-from transformers.cache_utils import (
-    DynamicCompressedLayer,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    LinearAttentionLayer,
-    StaticCompressedLayer,
-)
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+
+from ..core._compat import DynamicSparseLayer, StaticSparseLayer
 
 _STATES = ("conv_states", "recurrent_states", "compressed_states", "compression_tails")
 
@@ -44,11 +40,11 @@ class Slot:
             empty[: len(given), : given.shape[1]] = given[:, : empty.shape[1]]
 
 
-class _FixedLayer(LinearAttentionLayer, StaticCompressedLayer):
+class _FixedLayer(LinearAttentionLayer, StaticSparseLayer):
     """All rows write their keys into one `column`. A layer with a window keeps them all, and its mask hides the old."""
 
     def __init__(self, room: int, column: Tensor, states: int) -> None:
-        StaticCompressedLayer.__init__(self, max_cache_len=room)
+        StaticSparseLayer.__init__(self, max_cache_len=room)
         LinearAttentionLayer.__init__(self, states)
         self.column, self.is_initialized = column, True
         self.cumulative_length_linear = torch.zeros_like(column[0])
@@ -85,7 +81,7 @@ def can_be_fixed(kind: type) -> bool:
     return issubclass(kind, LinearAttentionLayer) or kind in (
         DynamicLayer,
         DynamicSlidingWindowLayer,
-        DynamicCompressedLayer,
+        DynamicSparseLayer,
     )
 
 

@@ -110,6 +110,23 @@ def test_a_row_that_attends_in_blocks_has_the_logits_that_it_has_alone(attention
     assert_close(logits_and_gradients(model, tiny.flat(model).pack(rows)), expected, rtol=1e-5, atol=1e-6)
 
 
+def test_attention_that_is_changed_after_the_probe_is_an_error():
+    model = tiny.model()
+    layout = tiny.flat(model)
+    model.set_attn_implementation("eager")
+    with pytest.raises(ValueError, match="attention was changed"):
+        layout.pack([Row([5, 6], [5, 6])])
+    assert tiny.flat(model).pack([Row([5, 6], [5, 6])]).labels.tolist() == [6]
+
+
+def test_a_long_row_pads_no_short_one_in_a_recurrence():
+    model, shapes = architectures.build("AutoModelForCausalLM/lfm2"), []
+    packed = tiny.flat(model).pack([Row([5 + n] * n, [5] * n) for n in (9, 200, 10, 8)])
+    model.model.layers[0].conv.in_proj.register_forward_hook(lambda _, args, out: shapes.append(out.shape[:2]))
+    model(**packed.inputs, use_cache=False)
+    assert shapes == [(1, 200), (3, 10)]
+
+
 def test_the_probe_finds_a_leak_that_16_bits_would_blur():
     model = tiny.model().bfloat16()
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + 1e-4 * out.cumsum(1))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...core._compat import can_change_attention, set_text_attention
+from ...core._compat import attention_name, can_change_attention, set_text_attention
 from ...core.distributed import any_rank, gathered, has_zero3_weights
 from ...data.batching.padding import pad
 from ..layers import first_position, is_hybrid, keeps_keys
@@ -19,7 +19,7 @@ from ..replica import inference
 from ..tying import without_peft
 from .first_use import described, limit_for, mismatch, passed_on_all_ranks
 from .mixers import lay_side_by_side
-from .row_attention import NAMES, RowByRow, base_attention, mark_mask_again
+from .row_attention import NAMES, AttentionName, RowByRow, base_attention, mark_mask_again
 from .varlen import LEAST_SHARED, AllRowsAtOnce, Trial, has_kernel
 
 _ATTRIBUTE = "gkd_plus_end_to_end"
@@ -100,6 +100,8 @@ class EndToEnd:
         return AllRowsAtOnce(shared, rest, self.device) if self.one_call else RowByRow(shared, rest)
 
     def inputs(self, flat: RowByRow, rows: list[list[int]]) -> dict[str, Any]:
+        if not isinstance(attention_name(self.model.config), AttentionName):  # The rows would attend to each other.
+            raise ValueError(f"The {self.role}'s attention was changed during the run. Build the trainer again.")
         return flat.inputs(rows, self.device, first_position(self.model))
 
     def _faults(self, expected: Tensor) -> list[str]:
@@ -145,9 +147,9 @@ def end_to_end_of(model: PreTrainedModel) -> EndToEnd | None:
 
 
 def probe_of(model: PreTrainedModel, role: str, device: torch.device) -> EndToEnd:
-    """A student that is also a teacher is probed once."""
+    """A student that is also a teacher is probed once. One from an earlier run may have changed since its probe."""
     known = end_to_end_of(model)
-    return known if known and known.model is model and known.device == device else EndToEnd(model, role, device)
+    return known if known and known.model is model and "verdict" not in vars(known) else EndToEnd(model, role, device)
 
 
 def is_prompt_tuned(model: PreTrainedModel) -> bool:
