@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig
 
+from gkd_plus.core._compat import DynamicSparseLayer
 from gkd_plus.layouts.choice import causal_layout
 from gkd_plus.layouts.padded import PaddedLayout
 from gkd_plus.models.twin import tiny_twin
@@ -21,7 +22,8 @@ from tests.families import WAYS, Family
 ONE_OF_EACH = "qwen3_moe gpt_oss gemma4_text qwen3_5_text lfm2 nemotron_h glm4_moe_lite".split()
 NAMED = [*ONE_OF_EACH, "glm4_moe", "gemma3_text", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "lfm2_moe"]
 UNCHUNKED = {"attention_chunk_size": None, "layer_types": ["full_attention"] * 4, "no_rope_layers": [0] * 4}
-OTHERS = {"llama4_text": Family(WAYS[1], True), "deepseek_v32": Family(WAYS[1], True), "xlnet": Family("refused")}
+OTHERS = {"llama4_text": Family(WAYS[1], True), "xlnet": Family("refused")}
+OTHERS |= {"deepseek_v32": Family(WAYS[1], fixed_shapes=DynamicSparseLayer is not None)}
 OTHERS |= {"jamba": Family("padded", True), "bart": Family("padded"), "phimoe": Family(WAYS[0], True)}
 
 

@@ -37,8 +37,8 @@ def split_rows_off_policy(at):
     lengths = []
     trainer.model.model.norm.register_forward_hook(lambda norm, args, out: lengths.append(out.shape[1] * norm.training))
     result = outcome(trainer)
-    longest = sorted(len(row["input_ids"]) for row in trainer.train_dataset)[-4:]
-    assert 0 < max(lengths) <= sum(longest) / world_size() ** 2 + 1
+    longest = sorted(len(row["input_ids"]) for row in trainer.train_dataset)[-4 // world_size() :]
+    assert 0 < max(lengths) <= sum(longest) / world_size() + 1  # A rank runs its share of one micro-batch.
     return result | {"tokens": trainer.tokens_trained_on, "cross_entropy": tiny.logged(trainer, "cross_entropy")}
 
 
