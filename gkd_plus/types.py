@@ -252,7 +252,7 @@ class Teacher:
         return {each.is_remote for each in self.inner_teachers().values()} == {True}
 
     def inner_teachers(self) -> dict[str, "Teacher"]:
-        """By the folder that each has in a checkpoint. A lone one shares this teacher's."""
+        """The teachers that it holds, by their folders in a checkpoint. A single one uses this teacher's folder."""
         held = vars(self)
         found = {name: value for name, value in held.items() if isinstance(value, Teacher)}
         found = dict.fromkeys([""], *found.values()) if len(found) == 1 else found

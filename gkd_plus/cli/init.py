@@ -71,7 +71,8 @@ def init(request: Request, machine: Machine | None = None) -> None:
     place = _fit(plan, machine, dtype, length)
     teachers = _teachers_score(plan, data, request.teacher_rows, place)
 
-    steps = math.ceil(data.rows / (place.rows * machine.count))
+    trained = data.rows - (0 if data.has_test_split or data.rows < 10 else _held_out(data))
+    steps = math.ceil(trained / (place.rows * machine.count))
     epochs = min(4, math.ceil(_ENOUGH_STEPS / steps))
     sections = [
         _names(request, plan, data),
@@ -180,6 +181,9 @@ def _method(plan: Plan, data: Data, teachers: TeachersScore | None) -> list[Line
     lines.append(("cold_start", 0.5, "The first half of the steps only fine-tunes."))
     if not data.all_answered:
         lines.append(("seq_kd", True, "Not every row has an answer, so the teacher writes the text for that."))
+    elif teachers is not None and teachers.has_own_wording and not teachers.is_often_wrong:
+        # After the file's wording, the teacher would correct the student's right tokens towards its own.
+        lines.append(("seq_kd", True, "On the teacher's text, since it words its answers otherwise than the file."))
     lines.append(("lmbda", 1.0, "Then the student learns on its own samples."))
     if teachers is None or not (data.all_answered and teachers.is_often_wrong):
         return [*lines, ("beta", 1.0, "Reverse KL.")]
@@ -240,7 +244,13 @@ def _evaluation(data: Data) -> list[Line]:
     if not data.has_test_split:
         count = _held_out(data)
         share = float(f"{count / data.rows:.2g}")  # It survives a file that grows, but is rough for a few rows.
-        lines = [("test_split_size", share if count >= 100 else count, f"About {count} rows are held out.")]
+        lines = [
+            (
+                "test_split_size",
+                share if count >= 100 else count,
+                f"{'About ' * (count >= 100)}{count} rows are held out.",
+            )
+        ]
     lines.append(("eval_metrics", *data.metrics))
     lines += [("eval_group_by", data.group_by, "Each of its values gets a score.")] if data.group_by else []
     return [*lines, ("forgetting_check", True, "How far the student moves on prompts outside the task."), export]

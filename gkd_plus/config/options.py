@@ -17,8 +17,8 @@ _USUAL_K = 20  # The most that vLLM gives unless it is started with `--max-logpr
 # `padding_free`'s default. It equals TRL's default of False, but can be told from a False that the user has given.
 AUTOMATIC = 0
 PADDING_FREE = (
-    "True lays rows end to end wherever the model allows it, and false always pads them. Left out, they go end to end "
-    "where that costs attention nothing."
+    "False always pads the rows. Left out, they lie end to end if the model passes a probe. True also tries that for "
+    "a model whose attention cannot be replaced, where it can be slow."
 )
 MAX_LENGTH = "Cut a row to so many tokens. Default: nothing is cut, and a row that the models cannot take is left out."
 DIVERGENCE = f"{', '.join(f'`{name}`' for name in FORMULAS)}, or your own as `file.py:Class`."

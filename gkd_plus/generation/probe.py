@@ -31,6 +31,9 @@ def fault_in(loop: Loop, model: PreTrainedModel, device: torch.device) -> str | 
 
 def plain_loop(read: CausalDecoding, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """It turns the rows round, and so shows a state that does not move with its row."""
+    config = read.model.config.get_text_config()  # MiniMax-M3 has these two.
+    if hasattr(config, "index_block_size") and "indexed_attention" in (config.layer_types or ()):
+        raise NotImplementedError("its blocks of sparse attention count the padding")  # Only far beyond these prompts.
     backwards = torch.arange(len(tokens), device=tokens.device).flip(0)
     read.step(tokens, idle=False)
     first = read.logits

@@ -105,7 +105,7 @@ def _own_formula(import_path: str) -> Formula:
 
 @dataclass(frozen=True)
 class Divergence:
-    """A divergence and its settings. `name` is one of `FORMULAS`, or a user's own as `file.py:Class`.
+    """A divergence and its settings. `name` is a built-in one, or a user's own as `file.py:Class`.
 
     `beta` has TRL's meaning for `jsd`. `skew_alpha` is the share of the first argument that the skew KLs mix into
     their second one. `temperature` softens both sides and scales the value by its square.

@@ -32,7 +32,10 @@ def single_pass_loss(
     labels: Tensor | None = None,
     ce_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss summed over tokens, and the tokens' `STATS` as `[tokens, 5]`, over the columns that both heads have."""
+    """The loss summed over tokens, over the columns that both heads have, and statistics as `[tokens, 5]`.
+
+    Those are each token's divergence, cross-entropy, entropy, agreement with the teacher, and accuracy.
+    """
     if teacher is not None and teacher.shares():
         return _for_each_teacher(student, teacher, divergence, distill_weight, labels, ce_weights)
     loss = RowLoss(divergence, distill_weight, student.squash, 1.0 if torch.is_grad_enabled() else None)

@@ -29,7 +29,7 @@ def _has_a_loss(plan: Plan) -> bool:
 class WholeRun(Spec):
     """These need only the options and the student, so they come before any teacher is looked up."""
 
-    TITLE = "Any run"
+    TITLE = "The run as a whole"
     REFUSALS = {
         "`distill_weight`, `ce_weight` and `hidden_weight` are all 0. Raise at least one.": lambda _, plan: (
             not _has_a_loss(plan)

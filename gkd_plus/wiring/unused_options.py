@@ -98,7 +98,7 @@ OF_A_PLAN = [  # For a trainer that has a step.
         "temperature", "samples in training", lambda plan: plan.generates or hasattr(plan.args, "cache_implementation")
     ),
     Need(_SAMPLING, "samples, in training or in evaluation", _samples),
-    Need("dataloader_in_order average_tokens_across_devices", "a trainer whose result depends on its ranks"),
+    Need("dataloader_in_order average_tokens_across_devices", "TRL's own way of loading and averaging batches"),
 ]
 WITHOUT_A_TEACHER = [Demand(_TEACHERS_ROWS, "a teacher"), Need(_TEACHER, "a teacher")]
 WITH_MSE = [Need("divergence beta skew_alpha distill_temperature", "a `logits_loss` other than `mse`")]

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from transformers import LlamaConfig
 
+from gkd_plus.cli.first_recipe.teacher import TeachersScore
 from gkd_plus.cli.init import Request, init
 from gkd_plus.cli.machine import Machine
 from gkd_plus.cli.main import run
@@ -186,3 +187,16 @@ def test_a_teacher_that_always_gives_the_commonest_label_does_not_pass(zoo, monk
 def test_labels_that_take_turns_are_seen(zoo):
     rows = [{"question": str(n), "answer": ("red", "dog")[n % 2]} for n in range(2400)]
     assert written_for(zoo, write(rows), "--teacher_rows=0")["eval_metrics"] == ["label_match"]
+
+
+@pytest.mark.parametrize(
+    ("written", "score", "on_teachers_text"), [("3 + 4 = 7", 1.0, True), ("7.", 1.0, False), ("3 + 4 = 7", 0.7, False)]
+)
+def test_a_good_teacher_with_a_wording_of_its_own_writes_the_cold_start(
+    zoo, monkeypatch, written, score, on_teachers_text
+):
+    records = [{"completion": written, "reference": "7", "scores": {"answer_match": score}}]
+    monkeypatch.setattr("gkd_plus.cli.init.score_teacher", lambda *_: TeachersScore("answer_match", records, False))
+    data = write([{"question": question, "answer": "7"} for question, _ in tiny.pairs(20)])
+    run(["init", "--student", str(zoo / "student"), "--teacher", str(zoo / "teacher"), "--data", data])
+    assert yaml.safe_load(Path("recipe.yaml").read_text()).get("seq_kd", False) == on_teachers_text

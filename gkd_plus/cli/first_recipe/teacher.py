@@ -48,6 +48,12 @@ class TeachersScore:
         """Only a metric of right or wrong can tell."""
         return self.metric not in _LEAST and self.score < 0.9
 
+    @property
+    def has_own_wording(self) -> bool:
+        """Whether most of its answers differ from the file's, as `4 + 7 = 11` does from `11`."""
+        same = [plain_label(record["completion"]) == plain_label(record["reference"]) for record in self.records]
+        return statistics.fmean(same) < 0.5
+
     def __str__(self) -> str:
         said = f"On {len(self.records)} rows, the teacher's {self.metric} is {self.score:.2f}"
         said += ", as a mean over the labels." if self.has_labels else "."
