@@ -106,7 +106,8 @@ class _Gradients(TrainerCallback):
 @torch.no_grad()
 def _check_samples(model, plain, decoder):
     """Each token is the likeliest without a cache. Where `generate` itself differs from that, it is the measure."""
-    config, failure = GenerationConfig(do_sample=False, max_new_tokens=9, pad_token_id=0), None
+    # A sample ends at the padding token, which RoBERTa would leave out of its positions.
+    config, failure = GenerationConfig(do_sample=False, max_new_tokens=9, pad_token_id=0, eos_token_id=0), None
     try:
         written = sample(model, [*IDS, IDS[0]], Sampling(config, torch.device("cpu")), 0, decoder=decoder)
     except Exception as error:
