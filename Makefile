@@ -79,7 +79,8 @@ docs: setup
 	$(BIN)/mkdocs build --strict
 
 # Resolves what other machines would install, from the package index alone. vLLM pins its own torch and transformers.
-RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --no-config --python-version 3.11
+# The site's builder needs Python 3.11.5.
+RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --no-config --python-version 3.11.5
 resolve: setup
 	$(RESOLVE) --python-platform x86_64-manylinux_2_28 -c constraints.txt --extra $(EXTRAS) | grep '^nvidia-cudnn'
 	$(RESOLVE) --python-platform x86_64-manylinux_2_35 --all-extras | grep '^vllm=='
