@@ -2,6 +2,7 @@
 
 import gkd_plus
 from gkd_plus.core.distributed import world_size
+from gkd_plus.models.fast.end_to_end import end_to_end_of
 from tests import tiny
 from tests.ranks.setting import outcome
 
@@ -18,6 +19,7 @@ def a_sharded_teacher_is_gathered_once_a_step(at):
     cases = {"all": ({}, 1), "some": ({"teacher_tokens_at_once": 100}, 2), "subclass": ({"kind": Shortening}, 4)}
     for name, (options, passes) in cases.items():
         trainer = at.gkd(data=data, teacher_sharding="shard", gradient_accumulation_steps=4, **options)
+        end_to_end_of(trainer.teacher_model).decide()  # The probes are no part of a step.
         calls = []
         trainer.teacher_model.model.norm.register_forward_hook(
             lambda _, args, out, calls=calls: calls.append(out.shape)
